@@ -1,0 +1,1 @@
+"""TensorRT's layers: where they come from and how they are read."""

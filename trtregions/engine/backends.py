@@ -1,0 +1,185 @@
+"""Chooses a backend and gets a plan from it."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.metadata
+import importlib.util
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from trtregions._version import __version__
+from trtregions.engine import cache, logs, process
+from trtregions.engine.gpu import Gpu, current_gpu
+from trtregions.engine.input_shapes import Range, optimal_shapes, require_shapes, shape_ranges
+from trtregions.engine.job import Job
+from trtregions.engine.layer_info import make_plan
+from trtregions.engine.layers import Evidence, Latency, Plan
+from trtregions.engine.mock import simulate
+from trtregions.engine.options import DEFAULT_SM, RTX_TARGETS, BuildOptions, Progress
+from trtregions.engine.profiles import with_times
+from trtregions.engine.staging import StagedModel
+from trtregions.errors import BackendError, InputError
+from trtregions.files import check_output
+from trtregions.graph import ops
+from trtregions.graph.model import Graph
+
+_MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
+
+
+def build_plan(graph: Graph, options: BuildOptions, progress: Progress) -> Plan:
+    ranges = shape_ranges(graph, options)
+    require_shapes(graph, ranges)
+    shapes = optimal_shapes(ranges)
+    if options.backend == "mock":
+        if options.time:
+            raise InputError("The mock backend runs nothing, so it has no --time.")
+        records = json.loads(simulate(graph.with_input_shapes(shapes)))["Layers"]
+        return make_plan(records, Evidence("mock", __version__), None, shapes)
+
+    gpu = current_gpu()
+    job = choose_job(options, gpu)
+    staged = StagedModel(graph, ranges, options.weights)
+    job = _for_model(job, graph, staged, ranges)
+    key = None
+    if options.cache and not job.time:
+        files = [_file_state(Path(path)) for path in job.plugins]
+        machine = gpu if job.on_gpu else None
+        key = cache.cache_key(staged.fingerprint(), job, _installed(job.backend), machine, files)
+    cached = cache.load(key) if key else None
+    result = cached or process.run_build(staged, job, options.timeout, progress)
+    if key and not cached:
+        cache.store(key, result)
+
+    notes = list(staged.notes)
+    if gpu and not job.on_gpu and options.sm is None:
+        notes.append(f"TensorRT-RTX does not support the {gpu.name}, so this plan is not for it.")
+    evidence = Evidence(
+        source="inspector" if job.on_gpu else "rtx-plan",
+        version=result["version"],
+        target=f"sm{job.sm}",
+        compiler=job.backend,
+        optimization_level=job.optimization_level,
+        cached=bool(cached),
+        notes=tuple(notes),
+    )
+    return _plan_from(result, staged, evidence, shapes)
+
+
+def choose_job(options: BuildOptions, gpu: Gpu | None) -> Job:
+    backend = options.backend
+    if backend == "auto":
+        classic = gpu and options.sm in (None, gpu.sm) and _installed("tensorrt")
+        backend = "tensorrt" if classic else "rtx"
+    job = _classic_job(options, gpu) if backend == "tensorrt" else _rtx_job(options, gpu)
+    return dataclasses.replace(
+        job,
+        optimization_level=options.optimization_level,
+        fp16=options.fp16,
+        int8=options.int8,
+        strongly_typed=options.strongly_typed,
+        time=options.time,
+    )
+
+
+def _classic_job(options: BuildOptions, gpu: Gpu | None) -> Job:
+    if not _installed("tensorrt"):
+        raise BackendError(
+            "The tensorrt package is not installed. Install trtregions with its [tensorrt] "
+            "extra, or use --backend rtx, which needs no GPU."
+        )
+    if gpu is None:
+        raise BackendError("TensorRT needs an NVIDIA GPU, and none answers. Use --backend rtx.")
+    if options.sm not in (None, gpu.sm):
+        raise InputError(
+            f"TensorRT builds for the GPU that it runs on (sm{gpu.sm}). "
+            "Leave out --sm, or use --backend rtx."
+        )
+    for plugin in options.plugins:
+        if not Path(plugin).is_file():
+            raise InputError(f"The --plugin library {plugin} does not exist.")
+    timing_cache = None
+    if options.timing_cache:
+        # A timing cache is valid for one GPU and release, so each gets a file of its own.
+        given = Path(options.timing_cache).resolve()
+        owner = re.sub(r"[^\w.]+", "-", f"{gpu.name} {_version('tensorrt')}")
+        timing_cache = str(given.with_name(f"{given.stem}.{owner}{given.suffix}"))
+        check_output(timing_cache)
+    plugins = [str(Path(plugin).resolve()) for plugin in options.plugins]
+    return Job("tensorrt", gpu.sm, on_gpu=True, plugins=plugins, timing_cache=timing_cache)
+
+
+def _rtx_job(options: BuildOptions, gpu: Gpu | None) -> Job:
+    if not _installed("rtx"):
+        raise BackendError(
+            "No compiler is usable here. Install tensorrt-rtx (Linux and Windows; it needs no "
+            "GPU), or give layer info from another machine with --layer-info."
+        )
+    if options.plugins or options.timing_cache:
+        raise InputError(
+            "TensorRT-RTX takes no --plugin and no --timing-cache. Use --backend tensorrt."
+        )
+    if options.sm not in (None, *RTX_TARGETS):
+        targets = ", ".join(map(str, RTX_TARGETS))
+        raise InputError(f"TensorRT-RTX cannot build for --sm {options.sm}. It has {targets}.")
+    if gpu and gpu.sm in RTX_TARGETS and options.sm in (None, gpu.sm):
+        return Job("rtx", gpu.sm, on_gpu=True)
+    if options.time:
+        found = f"This machine has the {gpu.name} (sm{gpu.sm})" if gpu else "No GPU answers"
+        raise BackendError(
+            f"--time needs a GPU that TensorRT-RTX supports and that matches --sm. {found}. "
+            "Leave out --time, or give recorded times with --layer-info and --profile."
+        )
+    return Job("rtx", options.sm or DEFAULT_SM, on_gpu=False)
+
+
+def _for_model(job: Job, graph: Graph, staged: StagedModel, ranges: dict[str, Range]) -> Job:
+    return dataclasses.replace(
+        job,
+        has_qdq=any(node.op in ops.QDQ for node in graph.nodes),
+        has_fp16=any(known.dtype == "fp16" for known in graph.inputs.values())
+        or any(tensor.data_type == tensor.FLOAT16 for tensor in graph.constants.tensors.values()),
+        ranges={staged.plain(n): [list(dims) for dims in given[:3]] for n, given in ranges.items()},
+    )
+
+
+def _plan_from(
+    result: dict[str, Any],
+    staged: StagedModel,
+    evidence: Evidence,
+    shapes: dict[str, tuple[int, ...]],
+) -> Plan:
+    if "json" in result:
+        records = json.loads(result["json"], strict=False)["Layers"]
+    else:
+        records = [r for listing in logs.find_listings(result["log"]) for r in listing.records]
+    named = [staged.user_record(r if isinstance(r, dict) else {"Name": r}) for r in records]
+    latency = Latency(*result["latency"]) if "latency" in result else None
+    plan = make_plan(named, evidence, latency, shapes)
+    if "times" in result:
+        return with_times(plan, [(staged.to_user_names(n), ms) for n, ms in result["times"]])
+    return plan
+
+
+def _installed(backend: str) -> object:
+    """What identifies the installed compiler without importing it; None if there is none."""
+    spec = importlib.util.find_spec(_MODULES[backend])
+    if spec is None or spec.origin is None:
+        return None
+    return _version(backend) or _file_state(Path(spec.origin))
+
+
+def _version(backend: str) -> str:
+    for suffix in ("", "_cu13", "_cu12"):
+        try:
+            return importlib.metadata.version(_MODULES[backend] + suffix)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return ""
+
+
+def _file_state(path: Path) -> tuple[str, int, int]:
+    state = path.stat()
+    return str(path), state.st_size, state.st_mtime_ns

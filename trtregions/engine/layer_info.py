@@ -1,0 +1,179 @@
+"""Reads and writes layer-info files: inspector JSON, or any log that holds a layer list."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from trtregions.engine import logs
+from trtregions.engine.layers import Evidence, Latency, Plan, Record, read_layer
+from trtregions.engine.profiles import looks_like_profile
+from trtregions.errors import InputError
+from trtregions.files import PathLike, read_text
+
+SAVED_KEY = "trtregions"
+SAVED_SCHEMA = 1
+_JSON_START = re.compile(r'\{\s{0,200}"(?:Layers|Bindings|I/O Tensors|trtregions)"\s{0,200}:')
+_PROFILE_MARK = re.compile(r" \[profile (\d{1,4})\]")
+_MYELIN_STEP = re.compile(r"_myl(\d{1,9})_\d+$")
+_MALFORMED = (TypeError, ValueError, KeyError, AttributeError, OverflowError)
+
+
+def make_plan(
+    records: Sequence[Record | str],
+    evidence: Evidence,
+    latency: Latency | None = None,
+    input_shapes: dict[str, tuple[int, ...]] | None = None,
+) -> Plan:
+    return Plan(evidence, records, [read_layer(r) for r in records], latency, input_shapes or {})
+
+
+def read_layer_info(
+    path: PathLike, build: int | None = None, opt_profile: int | None = None
+) -> Plan:
+    """`build` counts from 1 and defaults to the last; `opt_profile` counts from 0."""
+    text = read_text(path, "layer-info file")
+    try:
+        return _read(text, str(path), build, opt_profile)
+    except _MALFORMED as error:
+        raise InputError(
+            f"{path} has a malformed layer ({type(error).__name__}: {error}). Record it again "
+            "with trtexec --profilingVerbosity=detailed --exportLayerInfo=FILE."
+        ) from None
+
+
+def layer_info_json(plan: Plan) -> str:
+    """Inspector JSON, plus one key that says where the layers came from."""
+    evidence = plan.evidence
+    saved = {
+        "schema": SAVED_SCHEMA,
+        "source": evidence.recorded_from or evidence.source,
+        "version": evidence.version,
+        "target": evidence.target,
+        "compiler": evidence.compiler,
+        "optimization_level": evidence.optimization_level,
+        "input_shapes": dict(plan.input_shapes),
+        "latency": plan.latency and plan.latency._asdict(),
+        "ms": [layer.ms for layer in plan.layers] if any(x.ms for x in plan.layers) else None,
+    }
+    return json.dumps({"Layers": plan.records, SAVED_KEY: saved}, indent=1) + "\n"
+
+
+def _read(text: str, label: str, build: int | None, opt_profile: int | None) -> Plan:
+    documents = _json_documents(text, label)
+    if not documents:
+        documents = [{"Layers": listing.records} for listing in logs.find_listings(text)]
+    if not documents:
+        raise InputError(_nothing_found(text, label))
+    notes = []
+    chosen = len(documents) if build is None else build
+    if not 1 <= chosen <= len(documents):
+        raise InputError(f"{label} holds {len(documents)} build(s); --build counts from 1.")
+    if len(documents) > 1:
+        notes.append(f"Used build {chosen} of {len(documents)}; choose another with --build N.")
+    document = documents[chosen - 1]
+    if not isinstance(document.get("Layers"), list) or not document["Layers"]:
+        raise InputError(f"{label} lists no layers. Record it again with --exportLayerInfo.")
+
+    profiles = _by_profile(document["Layers"])
+    if not 0 <= (opt_profile or 0) < len(profiles):
+        raise InputError(
+            f"{label} holds {len(profiles)} optimization profile(s); --opt-profile counts from 0."
+        )
+    if len(profiles) > 1:
+        notes.append(
+            f"Used optimization profile {opt_profile or 0} of {len(profiles)}; "
+            "choose another with --opt-profile N, which counts from 0."
+        )
+    records = profiles[opt_profile or 0]
+    if all(isinstance(record, str) for record in records):
+        notes.append(
+            "The file has layer names only, so precisions and bytes are unknown. "
+            "Build with --profilingVerbosity=detailed to get them."
+        )
+    is_rtx = any(mark in text for mark in ("runtime_fusion", "__myelin_CASK_STUB", "TensorRT-RTX"))
+    evidence = Evidence(
+        "file",
+        logs.logged_version(text),
+        logs.logged_target(text),
+        "rtx" if is_rtx else "tensorrt",
+        file=label,
+        notes=tuple(notes),
+    )
+    plan = make_plan(records, evidence)
+    return _restore(plan, document[SAVED_KEY], label) if SAVED_KEY in document else plan
+
+
+def _restore(plan: Plan, saved: dict[str, Any], label: str) -> Plan:
+    if saved["schema"] > SAVED_SCHEMA:
+        raise InputError(f"A newer trtregions saved {label}. Upgrade to read it.")
+    evidence = dataclasses.replace(
+        plan.evidence,
+        recorded_from=None if saved["source"] == "file" else str(saved["source"]),
+        version=saved["version"] and str(saved["version"]),
+        target=saved["target"] and str(saved["target"]),
+        compiler="rtx" if saved["compiler"] == "rtx" else "tensorrt",
+        optimization_level=saved["optimization_level"],
+    )
+    layers = plan.layers
+    if saved["ms"]:
+        times = zip(layers, saved["ms"], strict=True)
+        layers = [layer._replace(ms=ms if ms is None else float(ms)) for layer, ms in times]
+    shapes = {name: tuple(map(int, dims)) for name, dims in saved["input_shapes"].items()}
+    latency = saved["latency"] and Latency(*(saved["latency"][key] + 0 for key in Latency._fields))
+    return Plan(evidence, plan.records, layers, latency or None, shapes)
+
+
+def _json_documents(text: str, label: str) -> list[dict[str, Any]]:
+    # TensorRT leaves the separators in Metadata unescaped, hence strict=False.
+    decoder = json.JSONDecoder(strict=False)
+    documents, position = [], 0
+    whole = text.lstrip().startswith("{") and '"Layers"' in text
+    while start := (re.compile(r"\{") if whole else _JSON_START).search(text, position):
+        try:
+            document, position = decoder.raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"{label} is cut off or is not valid JSON ({error}). Record or copy it again."
+            ) from None
+        documents.append(document)
+        whole = False
+    return documents
+
+
+def _nothing_found(text: str, label: str) -> str:
+    if not text.strip():
+        return f"{label} is empty. Record it again with trtexec --exportLayerInfo=FILE."
+    if looks_like_profile(text):
+        return (
+            f"{label} is a profile: it has times but no layers. Give it with --profile, and the "
+            "file from trtexec --exportLayerInfo with --layer-info."
+        )
+    return (
+        f"{label} holds no TensorRT layer information. Record it with trtexec "
+        "--profilingVerbosity=detailed --exportLayerInfo=FILE, or give a --verbose build log."
+    )
+
+
+def _by_profile(records: list[Record | str]) -> list[list[Record | str]]:
+    """Profiles follow one another with no header, and only some names carry the mark."""
+    names = [record if isinstance(record, str) else record["Name"] for record in records]
+    marks = [int(found[1]) if (found := _PROFILE_MARK.search(name)) else 0 for name in names]
+    regions = [found[1] if (found := _MYELIN_STEP.search(name)) else None for name in names]
+    starts, current = [0], 0
+    for index, mark in enumerate(marks):
+        if mark > current:
+            current, start = mark, index
+            # Generated kernels have no mark, but share a Myelin region with one that has.
+            while start - 1 > starts[-1] and regions[index] and regions[start - 1] == regions[index]:
+                start -= 1
+            starts.append(start)
+    ends = [*starts[1:], len(records)]
+    return [records[start:end] for start, end in zip(starts, ends, strict=True) if start < end]
+
+
+def without_profile_mark(name: str) -> str:
+    return _PROFILE_MARK.sub("", name) if "[profile " in name else name

@@ -1,0 +1,72 @@
+"""What a user can ask of a build. This module imports nothing heavy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from trtregions.errors import InputError
+from trtregions.files import PathLike
+
+BACKENDS = ("auto", "tensorrt", "rtx", "mock")
+RTX_TARGETS = (75, 80, 86, 89, 120, 121)
+DEFAULT_SM = 89
+
+Shapes = Mapping[str, Sequence[int]]
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions:
+    """How to get an engine's layers. Each field is the command-line flag of the same name."""
+
+    backend: str = "auto"
+    sm: int | None = None
+    shapes: Shapes = field(default_factory=dict)
+    min_shapes: Shapes = field(default_factory=dict)
+    opt_shapes: Shapes = field(default_factory=dict)
+    max_shapes: Shapes = field(default_factory=dict)
+    fp16: bool = False
+    int8: bool = False
+    strongly_typed: bool | None = None
+    plugins: Sequence[PathLike] = ()
+    timing_cache: PathLike | None = None
+    optimization_level: int = 3
+    time: bool = False
+    weights: bool = True
+    cache: bool = True
+    timeout: float = 3600.0
+
+    def __post_init__(self) -> None:
+        if self.backend not in BACKENDS:
+            raise InputError(f"Unknown backend {self.backend}. Choose from {', '.join(BACKENDS)}.")
+        if self.strongly_typed and (self.fp16 or self.int8):
+            raise InputError(
+                "--strongly-typed takes the types from the model, so it excludes --fp16 and --int8."
+            )
+        if self.time and not self.weights:
+            raise InputError("--time needs the real weights. Leave out --no-weights.")
+        if not self.timeout > 0:
+            raise InputError("--timeout must be a positive number of seconds.")
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Layer info that was recorded elsewhere, with its per-layer times if there are any."""
+
+    layer_info: PathLike
+    profile: PathLike | None = None
+    build: int | None = None
+    opt_profile: int | None = None
+
+
+def parse_shapes(text: str) -> dict[str, tuple[int, ...]]:
+    """trtexec's syntax: `a:1x3x224x224,'input:0':1x8,b:scalar`."""
+    shapes = {}
+    for item in text.split(","):
+        name, _, dims = item.strip().rpartition(":")
+        parts = [] if dims == "scalar" else dims.lower().split("x")
+        if not name or not all(p.isascii() and p.isdecimal() and len(p) < 11 for p in parts):
+            raise InputError(f"Cannot read the shape {item!r}. Write it as NAME:1x3x224x224.")
+        shapes[name.strip("'")] = tuple(map(int, parts))
+    return shapes

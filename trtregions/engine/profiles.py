@@ -1,0 +1,105 @@
+"""Reads per-layer times, and joins them to a plan."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import re
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+from trtregions.engine.layers import Plan
+from trtregions.errors import InputError
+from trtregions.files import PathLike, read_text
+
+Times = Sequence[tuple[str, float]]
+
+_NUMBER = r"\d{1,12}(?:\.\d{0,20})?(?:[eE][-+]?\d{1,3})?"
+_NAME_KEY = re.compile(r'"name"\s{0,20}:\s{0,20}"')
+_NAME_END = re.compile(r'"\s{0,200},\s{0,200}"(?:timeMs|averageMs|medianMs|percentage)"')
+_TIME_KEY = re.compile(rf'"(medianMs|averageMs)"\s{{0,20}}:\s{{0,20}}({_NUMBER})')
+_TABLE_START = re.compile(r"=== Profile \(")
+_ROW_PREFIX = re.compile(r"\[[\d/:\-]{8,30}\] \[I\] ")
+_MIN_MATCHED = 0.9
+
+
+def looks_like_profile(text: str) -> bool:
+    return '"averageMs"' in text or '"medianMs"' in text or bool(_TABLE_START.search(text))
+
+
+def with_profile(plan: Plan, path: PathLike) -> Plan:
+    text = read_text(path, "profile")
+    tables = _TABLE_START.split(text)[1:]
+    times = _table_times(tables[-1]) if tables else _json_times(text)
+    if not times:
+        hint = " It is layer info: give it with --layer-info." if '"Layers"' in text else ""
+        raise InputError(
+            f"{path} holds no per-layer times.{hint} Record a profile with trtexec "
+            "--exportProfile=FILE --separateProfileRun."
+        )
+    timed = with_times(plan, times)
+    matched = sum(layer.ms is not None for layer in timed.layers)
+    kernels = [layer for layer in timed.layers if layer.is_kernel]
+    untimed = sum(layer.ms is None for layer in kernels)
+    if matched < _MIN_MATCHED * len(times) or untimed > (1 - _MIN_MATCHED) * len(kernels):
+        raise InputError(
+            f"{path} is cut off or is the profile of another engine: {matched} of its "
+            f"{len(times)} entries match the {len(plan.layers)} layers. Export the profile and "
+            "the layer info in one trtexec run."
+        )
+    notes = list(plan.evidence.notes)
+    if len(tables) > 1:
+        notes.append(f"Used the last of {len(tables)} timing tables in {path}.")
+    if untimed or matched < len(times):
+        notes.append(
+            f"{untimed} kernels have no time, and {len(times) - matched} times have no layer."
+        )
+    evidence = dataclasses.replace(plan.evidence, notes=tuple(notes))
+    return dataclasses.replace(timed, evidence=evidence)
+
+
+def with_times(plan: Plan, times: Times) -> Plan:
+    """Join on the name and, where a name repeats, on its occurrence."""
+    queues: dict[str, deque[float]] = defaultdict(deque)
+    for name, ms in times:
+        queues[name].append(ms)
+    layers = [
+        layer._replace(ms=queues[layer.name].popleft() if queues[layer.name] else None)
+        for layer in plan.layers
+    ]
+    return dataclasses.replace(plan, layers=layers)
+
+
+def _json_times(text: str) -> Times:
+    try:
+        entries = [entry for entry in json.loads(text, strict=False) if "name" in entry]
+        times = [(str(e["name"]), float(e.get("medianMs", e.get("averageMs")))) for e in entries]
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+        # trtexec writes names unescaped, so a quote or backslash in one breaks the JSON.
+        times = []
+        for entry in _NAME_KEY.split(text)[1:]:
+            end = _NAME_END.search(entry)
+            if end and (found := dict(_TIME_KEY.findall(entry, end.start()))):
+                ms = found.get("medianMs") or found["averageMs"]
+                times.append((entry[: end.start()], float(ms)))
+    return [(name, ms) for name, ms in times if 0 <= ms < math.inf]
+
+
+def _table_times(table: str) -> Times:
+    """The table of trtexec --dumpProfile, which has the name first or last."""
+    rows = [_ROW_PREFIX.sub("", line, 1).strip(" \r") for line in table.split("\n")[1:]]
+    rows = [row for row in rows if row]
+    if not rows:
+        return []
+    columns = 4 if "Median" in rows[0] else 3
+    times = []
+    for row in rows[1:]:
+        if rows[0].startswith("Layer"):
+            name, *numbers = row.rsplit(None, columns) or [""]
+        else:
+            *numbers, name = row.split(None, columns) or [""]
+        if name == "Total" or len(numbers) < columns or not re.fullmatch(_NUMBER, numbers[-2]):
+            break
+        times.append((name, float(numbers[-2])))
+    return times

@@ -1,0 +1,21 @@
+"""The errors that reach users. Each message names the cause and the way out."""
+
+
+class TrtRegionsError(Exception):
+    """Base of every error that trtregions raises on purpose."""
+
+    exit_code = 2
+
+
+class InputError(TrtRegionsError):
+    """A file, option or name that the user gave cannot be used."""
+
+
+class BackendError(TrtRegionsError):
+    """The compiler is missing, or cannot do what was asked on this machine."""
+
+    exit_code = 3
+
+
+class BuildError(BackendError):
+    """The compiler rejected the model, crashed or ran out of time."""

@@ -1,0 +1,1 @@
+"""Reads ONNX once into a frozen graph."""

@@ -1,0 +1,66 @@
+"""Finds attention blocks: a product, a Softmax and a second product."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from trtregions.graph import ops
+from trtregions.graph.model import Graph, Node
+
+_BETWEEN = ops.VIEW | ops.CAST | ops.QDQ | ops.ARITHMETIC | ops.names("Where Tanh Max Clip")
+_MAX_STEPS = 16
+
+
+class Attention(NamedTuple):
+    scores: Node  # query times key
+    before: tuple[Node, ...]  # scale, mask and Q/DQ nodes, in order
+    softmax: Node
+    after: tuple[Node, ...]
+    context: Node  # probabilities times value
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return (self.scores, *self.before, self.softmax, *self.after, self.context)
+
+    @property
+    def operands(self) -> list[tuple[Node, int]]:
+        """Where query, key, probabilities and value enter."""
+        return [(product, i) for product in (self.scores, self.context) for i in (0, 1)]
+
+    def head_size(self, graph: Graph) -> int | None:
+        shape = graph.shape(self.scores.input(0))
+        return shape[-1] if shape else None
+
+    def lengths(self, graph: Graph) -> tuple[int | None, int | None]:
+        """The query's and the key's sequence length."""
+        shape = graph.shape(self.scores.output)
+        return (shape[-2], shape[-1]) if shape and len(shape) > 1 else (None, None)
+
+
+def attention_blocks(graph: Graph) -> list[Attention]:
+    blocks = []
+    for softmax in graph.order:
+        if softmax.op == "Softmax" and softmax.id in graph.working:
+            back = _path_to_product(graph, softmax, forward=False)
+            ahead = _path_to_product(graph, softmax, forward=True)
+            if back and ahead:
+                before = tuple(reversed(back[:-1]))
+                blocks.append(Attention(back[-1], before, softmax, tuple(ahead[:-1]), ahead[-1]))
+    return blocks
+
+
+def _path_to_product(graph: Graph, start: Node, forward: bool) -> list[Node]:
+    """The shortest path to a product of two activations, without `start`."""
+    paths: list[list[Node]] = [[]]
+    seen = {start.id}
+    for path in paths:
+        here = path[-1] if path else start
+        for node in graph.children(here) if forward else graph.parents(here):
+            if node.id in seen or node.id not in graph.working:
+                continue
+            seen.add(node.id)
+            if node.op == "MatMul" and len(graph.activations(node)) == 2:
+                return [*path, node]
+            if node.op in _BETWEEN and len(path) < _MAX_STEPS and len(paths) < 4 * _MAX_STEPS:
+                paths.append([*path, node])
+    return []

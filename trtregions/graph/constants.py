@@ -1,0 +1,143 @@
+"""Constant tensors, read only when asked for, wherever they are stored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, numpy_helper
+
+from trtregions.errors import InputError
+from trtregions.graph import dtypes
+
+Array = npt.NDArray[Any]
+
+
+class Extent(NamedTuple):
+    """Where a tensor's bytes lie in an external data file."""
+
+    location: str
+    offset: int
+    length: int
+
+
+def byte_size(tensor: TensorProto) -> int:
+    width = dtypes.bits(dtypes.FROM_ONNX.get(tensor.data_type, ""))
+    return (math.prod(tensor.dims) * width + 7) // 8
+
+
+def is_external(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def extent(tensor: TensorProto) -> Extent:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    offset = str(entries.get("offset") or 0)
+    if not offset.isdecimal() or len(offset) > 19 or min(tensor.dims, default=0) < 0:
+        raise InputError(f"The tensor {tensor.name} is damaged. Export the model again.")
+    return Extent(str(entries.get("location", "")), int(offset), byte_size(tensor))
+
+
+def set_extent(tensor: TensorProto, where: Extent) -> None:
+    tensor.ClearField("raw_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    del tensor.external_data[:]
+    for key, value in where._asdict().items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def embed(tensor: TensorProto, data: bytes) -> None:
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+    tensor.raw_data = data
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        if attribute.type == AttributeProto.GRAPH:
+            yield attribute.g
+        elif attribute.type == AttributeProto.GRAPHS:
+            yield from attribute.graphs
+
+
+def nested_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """`graph` and every graph inside it."""
+    pending = [graph]
+    while pending:
+        current = pending.pop()
+        yield current
+        pending.extend(inner for node in current.node for inner in subgraphs(node))
+
+
+def stored_tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    for current in nested_graphs(graph):
+        yield from current.initializer
+        for node in current.node:
+            yield from (a.t for a in node.attribute if a.type == AttributeProto.TENSOR)
+
+
+class Constants:
+    """The initializers and Constant nodes of one graph, by tensor name."""
+
+    def __init__(self, tensors: dict[str, TensorProto], model_path: Path | None) -> None:
+        self.tensors = tensors
+        self._model_path = model_path
+        self._files: dict[str, Path] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def value(self, name: str, limit: int | None = 1 << 20) -> Array | None:
+        """The values, or None if they are absent, damaged or more than `limit`."""
+        tensor = self.tensors.get(name)
+        if tensor is None or (limit is not None and math.prod(tensor.dims) > limit):
+            return None
+        if is_external(tensor):
+            data = self.external_bytes(tensor)
+            if data is None:
+                return None
+            tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+        try:
+            return numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, KeyError):
+            return None
+
+    def external_bytes(self, tensor: TensorProto) -> bytes | None:
+        where = extent(tensor)
+        if not self.holds(where):
+            return None
+        with self.data_file(where.location).open("rb") as file:
+            file.seek(where.offset)
+            return file.read(where.length)
+
+    def holds(self, where: Extent) -> bool:
+        file = self.data_file(where.location)
+        return file.is_file() and file.stat().st_size >= where.offset + where.length
+
+    def data_file(self, location: str) -> Path:
+        """The file that `location` names, which may not lie outside the model's folder."""
+        if location not in self._files:
+            try:
+                self._files[location] = self._find(location)
+            except (OSError, RuntimeError, ValueError) as error:
+                raise InputError(f"Cannot open the external data {location!r}: {error}.") from None
+        return self._files[location]
+
+    def _find(self, location: str) -> Path:
+        model = self._model_path or Path("model.onnx")
+        # A hub's cache links both the model and its data into one folder of blobs.
+        folders = [model.parent.resolve(), model.resolve().parent]
+        written = PureWindowsPath(location)  # knows both kinds of separator
+        if not written.anchor and ".." not in written.parts:
+            candidates = [folder / location for folder in folders]
+            file = next((c for c in candidates if c.exists()), candidates[0]).resolve()
+            if any(file.is_relative_to(folder) for folder in folders):
+                return file
+        raise InputError(
+            f"The external data {location} points outside the model's folder, {folders[0]}. "
+            "Save the model again with its data file beside it."
+        )

@@ -1,0 +1,172 @@
+"""Turns a path, a ModelProto or a graphsurgeon graph into a Graph, or says why it cannot."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
+
+from trtregions.errors import InputError
+from trtregions.files import read_bytes
+from trtregions.graph.constants import Constants, extent, is_external, nested_graphs, subgraphs
+from trtregions.graph.functions import inline_functions
+from trtregions.graph.model import Graph, Node
+
+if TYPE_CHECKING:
+    import onnx_graphsurgeon as gs
+
+ModelLike: TypeAlias = "str | os.PathLike[str] | ModelProto | gs.Graph"
+
+MAX_NODES = 1_000_000
+MAX_FILE_BYTES = (1 << 31) - 1  # protobuf's limit; external data has none
+
+_SIGNATURES = {
+    (b"version https://git-lfs",): "is a Git LFS pointer, not the model. Run `git lfs pull`.",
+    (b"ptrt", b"ftrt"): "is a TensorRT engine, not an ONNX model. Give the .onnx file that it "
+    "was built from, and the engine's layers (trtexec --exportLayerInfo) with --layer-info.",
+    (b"PK\x03\x04",): "is a zip archive, such as a PyTorch checkpoint. Export it to ONNX first.",
+    (b"{", b"[", b"&&&&"): "is text, not an ONNX model. If it holds layer information, give it "
+    "with --layer-info, and the .onnx file as the model.",
+}
+_ATTRIBUTE_READERS: dict[int, Callable[[AttributeProto], Any]] = {
+    AttributeProto.INT: lambda a: a.i,
+    AttributeProto.FLOAT: lambda a: a.f,
+    AttributeProto.STRING: lambda a: a.s.decode(errors="replace"),
+    AttributeProto.INTS: lambda a: tuple(a.ints),
+    AttributeProto.FLOATS: lambda a: tuple(a.floats),
+}
+
+
+def load_graph(model: ModelLike) -> Graph:
+    """Read a model without its external weights. The argument is never changed."""
+    if isinstance(model, str | os.PathLike):
+        return graph_from_proto(read_proto(Path(model)), Path(model))
+    return graph_from_proto(as_proto(model), None)
+
+
+def as_proto(model: ModelLike) -> ModelProto:
+    if isinstance(model, str | os.PathLike):
+        return read_proto(Path(model))
+    if isinstance(model, ModelProto):
+        return model
+    import onnx_graphsurgeon as gs
+
+    if not isinstance(model, gs.Graph):
+        raise InputError(
+            f"A model is a path, an onnx.ModelProto or a gs.Graph, not {type(model).__name__}."
+        )
+    exported: ModelProto = gs.export_onnx(model, do_type_check=False)
+    return exported
+
+
+def read_proto(path: Path) -> ModelProto:
+    data = read_bytes(path, "model", MAX_FILE_BYTES)
+    if not data:
+        raise InputError(f"{path} is empty. Export or download the model again.")
+    for starts, verdict in _SIGNATURES.items():
+        if data.startswith(starts):
+            raise InputError(f"{path} {verdict}")
+    try:
+        return ModelProto.FromString(data)
+    except DecodeError:
+        raise InputError(
+            f"{path} is not a readable ONNX model: it is cut off, damaged, another kind of file, "
+            "or nests subgraphs more than 30 deep. Export or download it again."
+        ) from None
+
+
+def graph_from_proto(proto: ModelProto, path: Path | None) -> Graph:
+    label = path or "The model"
+    if not proto.graph.node or not proto.graph.output:
+        lack = "outputs" if proto.graph.node else "nodes"
+        raise InputError(f"{label} has no {lack}: it is cut off or not a model. Export it again.")
+    if not proto.opset_import:
+        raise InputError(f"{label} names no opset: it is cut off. Export or download it again.")
+    if proto.functions:
+        proto = inline_functions(proto, MAX_NODES)
+    if len(proto.graph.node) > MAX_NODES:
+        raise InputError(f"{label} has more than {MAX_NODES:,} nodes. Split it into parts.")
+
+    tensors = {tensor.name: tensor for tensor in proto.graph.initializer}
+    names = _unique_names(proto.graph.node)
+    nodes = [_read_node(i, names[i], node, tensors) for i, node in enumerate(proto.graph.node)]
+    constants = Constants(tensors, path)
+    for tensor in filter(is_external, tensors.values()):
+        constants.data_file(extent(tensor).location)
+    graph = Graph(proto, nodes, constants, path)
+    _check_wiring(graph)
+    return graph
+
+
+def _read_node(index: int, name: str, node: NodeProto, tensors: dict[str, TensorProto]) -> Node:
+    op, outputs = node.op_type, tuple(node.output)
+    attrs, captures = {}, ()
+    for attribute in node.attribute:
+        kind = attribute.type
+        if op == "Constant" and outputs:
+            if kind == AttributeProto.TENSOR:
+                tensors[outputs[0]] = attribute.t
+            elif kind in _ATTRIBUTE_READERS and kind != AttributeProto.STRING:
+                dtype = np.int64 if "int" in attribute.name else np.float32
+                value = np.array(_ATTRIBUTE_READERS[kind](attribute), dtype)
+                tensors[outputs[0]] = onnx.numpy_helper.from_array(value)
+        elif kind in _ATTRIBUTE_READERS:
+            attrs[attribute.name] = _ATTRIBUTE_READERS[kind](attribute)
+        elif kind in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
+            captures = _captures(node)
+    return Node(index, name, op, tuple(node.input), outputs, attrs, captures)
+
+
+def _captures(node: NodeProto) -> Any:
+    graphs = [graph for top in subgraphs(node) for graph in nested_graphs(top)]
+    local = {value.name for graph in graphs for value in (*graph.input, *graph.initializer)}
+    local.update(tensor for graph in graphs for inner in graph.node for tensor in inner.output)
+    read = [tensor for graph in graphs for inner in graph.node for tensor in inner.input]
+    read += [value.name for graph in graphs for value in graph.output]
+    return tuple(tensor for tensor in dict.fromkeys(read) if tensor and tensor not in local)
+
+
+def _unique_names(nodes: Iterable[NodeProto]) -> list[str]:
+    """Every holder of a repeated name is renamed, so that the bare name never picks one."""
+    pairs = [(_text(node.name), node.op_type) for node in nodes]
+    counts = Counter(name for name, _ in pairs)
+    names = []
+    for index, (name, op) in enumerate(pairs):
+        if not name or counts[name] > 1:
+            name = f"{name or op}#{index}"
+            while name in counts:
+                name += "#"
+        names.append(name)
+    return names
+
+
+def _text(name: str | bytes) -> str:
+    # Protobuf hands over bytes where a name is not UTF-8.
+    return name if isinstance(name, str) else name.decode(errors="replace")
+
+
+def _check_wiring(graph: Graph) -> None:
+    defined = {"", *graph.producers, *graph.inputs, *graph.constants.tensors}
+    defined.update(sparse.values.name for sparse in graph.proto.graph.sparse_initializer)
+    if {type(text) for text in (*defined, *(node.op for node in graph.nodes))} != {str}:
+        raise InputError(f"{graph.label} has tensor names that are not UTF-8. Export it again.")
+    for node in graph.nodes:
+        if not defined.issuperset(node.reads):
+            missing = next(tensor for tensor in node.reads if tensor not in defined)
+            raise InputError(
+                f"{graph.label} is not a valid graph: {node.name} reads the tensor {missing}, "
+                "which nothing provides. Check the edit or export that made this file."
+            )
+    for tensor in graph.outputs:
+        if tensor not in defined:
+            raise InputError(
+                f"{graph.label} is not a valid graph: nothing provides its output {tensor}. "
+                "Check the edit or export that made this file."
+            )

@@ -1,0 +1,78 @@
+"""Operator classes. Everything that asks what kind of operator a node is asks here."""
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+QUANTIZE = names(
+    "QuantizeLinear TRT_FP8QuantizeLinear TRT_INT4QuantizeLinear TRT_FP4DynamicQuantize "
+    "TRT_MXFP8DynamicQuantize"
+)
+DEQUANTIZE = names(
+    "DequantizeLinear TRT_FP8DequantizeLinear TRT_INT4DequantizeLinear TRT_MXFP8DequantizeLinear"
+)
+QDQ = QUANTIZE | DEQUANTIZE
+
+CONV = names("Conv ConvTranspose")
+PRODUCT = names("MatMul Gemm")
+MATRIX = CONV | PRODUCT
+WINDOW_POOL = names("MaxPool AveragePool LpPool")
+GLOBAL_POOL = names("GlobalAveragePool GlobalMaxPool GlobalLpPool")
+POOL = WINDOW_POOL | GLOBAL_POOL
+RESIZE = names("Resize Upsample")
+
+ACTIVATION = names(
+    "Relu Clip LeakyRelu PRelu Elu Selu Celu Sigmoid HardSigmoid HardSwish Tanh Softplus Softsign "
+    "Gelu Mish Swish ThresholdedRelu"
+)
+ARITHMETIC = names("Add Sub Mul Div")
+PREDICATE = names("Equal Greater GreaterOrEqual Less LessOrEqual And Or Xor Not IsNaN IsInf")
+POINTWISE = (
+    ACTIVATION
+    | ARITHMETIC
+    | PREDICATE
+    | names(
+        "Pow Mod Min Max Sum Mean Where Abs Neg Sqrt Reciprocal Exp Log Erf Sin Cos Tan Asin Acos "
+        "Atan Sinh Cosh Asinh Acosh Atanh Floor Ceil Round Sign Shrink BatchNormalization "
+        "BitwiseAnd BitwiseOr BitwiseXor BitwiseNot"
+    )
+)
+REDUCE = names(
+    "ReduceMean ReduceSum ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 ReduceLogSum "
+    "ReduceLogSumExp ReduceSumSquare ArgMax ArgMin"
+)
+SOFTMAX = names("Softmax LogSoftmax")
+NORM = names(
+    "LayerNormalization RMSNormalization SimplifiedLayerNormalization GroupNormalization "
+    "InstanceNormalization LpNormalization MeanVarianceNormalization"
+)
+
+CAST = names("Cast CastLike")
+VIEW = names("Reshape Flatten Squeeze Unsqueeze Identity Dropout")
+# These rearrange or repeat elements and compute nothing.
+LAYOUT = names("Transpose Slice Split Concat Expand Tile DepthToSpace SpaceToDepth")
+GATHER = names("Gather GatherElements GatherND")
+READS_ONLY_SHAPE = names("Shape Size")
+RANDOM = names("RandomNormal RandomUniform")
+RECURRENT = names("LSTM GRU RNN")
+CONTROL_FLOW = names("If Loop Scan")
+
+UNSCORED = VIEW | QDQ | CAST
+# A chain of the structural search holds only a few of these.
+HEAVY = MATRIX | POOL | RESIZE
+QUANTIZABLE = HEAVY | names(
+    "Add Sum Mul Relu Clip Einsum Attention BatchNormalization LayerNormalization"
+)
+# Every output value is one of the input values, so one per-tensor scale fits both sides.
+KEEPS_VALUES = VIEW | LAYOUT | names("MaxPool GlobalMaxPool")
+
+# Input positions that carry a shape, axes or a count rather than data.
+SHAPE_INPUTS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(names("Reshape Expand Squeeze Unsqueeze Tile Split TopK") | REDUCE, (1,)),
+    "Upsample": (1,),
+    "Slice": (1, 2, 3, 4),
+    "Pad": (1, 2, 3),
+    "Resize": (1, 2, 3),
+    "ConstantOfShape": (0,),
+}

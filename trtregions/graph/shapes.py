@@ -1,0 +1,171 @@
+"""Shapes and data types, in one pass that also evaluates the shape arithmetic.
+
+ONNX's own whole-model inference stops at the Where, Equal and Mod nodes that exporters put
+into shape computations, and it needs a sorted graph with every attribute present.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import onnx
+
+from trtregions.graph import dtypes, ops
+from trtregions.graph.evaluate import MAX_ELEMENTS, evaluate
+
+if TYPE_CHECKING:
+    from trtregions.graph.constants import Array
+    from trtregions.graph.model import Graph, Node
+
+Shape = tuple[int | None, ...]
+
+
+class TensorType(NamedTuple):
+    dtype: str | None
+    shape: Shape | None
+
+    @property
+    def static_shape(self) -> tuple[int, ...] | None:
+        if self.shape is None or None in self.shape:
+            return None
+        return self.shape  # type: ignore[return-value]
+
+
+UNKNOWN = TensorType(None, None)
+_SAME_TYPE_AS_INPUT = ops.ACTIVATION | ops.SOFTMAX | ops.names(
+    "Identity BatchNormalization LayerNormalization Sqrt Exp Log Erf Neg Abs Reciprocal"
+)
+
+
+def declared_type(value: onnx.ValueInfoProto) -> TensorType:
+    tensor = value.type.tensor_type
+    shape = None
+    if tensor.HasField("shape"):
+        shape = tuple([d.dim_value if d.dim_value > 0 else None for d in tensor.shape.dim])
+    return TensorType(dtypes.FROM_ONNX.get(tensor.elem_type), shape)
+
+
+def value_info(name: str, known: TensorType) -> onnx.ValueInfoProto:
+    code = dtypes.TO_ONNX.get(known.dtype or "", 0)
+    return onnx.helper.make_tensor_value_info(name, code, known.shape)
+
+
+def infer_types(graph: Graph) -> dict[str, TensorType]:
+    return _Inference(graph).run()
+
+
+class _Inference:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        main = graph.proto.graph
+        self.types = {v.name: declared_type(v) for v in (*main.value_info, *main.output)}
+        for name, known in graph.inputs.items():
+            self.types[name] = TensorType(known.dtype, graph.input_shapes.get(name, known.shape))
+        for name, tensor in graph.constants.tensors.items():
+            self.types[name] = TensorType(dtypes.FROM_ONNX.get(tensor.data_type), (*tensor.dims,))
+        self.values: dict[str, Array | None] = {}
+        # Repeated blocks ask the same questions, and ONNX takes 0.1 ms for each.
+        self.answers: dict[Hashable, list[TensorType]] = {}
+
+    def run(self) -> dict[str, TensorType]:
+        graph, types = self.graph, self.types
+        if all(_complete(types.get(tensor, UNKNOWN)) for tensor in graph.producers):
+            return types
+        for node in graph.order:
+            if node.op == "Constant" or (node.id not in graph.working and self._evaluate(node)):
+                continue
+            if all(_complete(types.get(tensor, UNKNOWN)) for tensor in node.outputs):
+                continue
+            for tensor, found in zip(node.outputs, self._infer(node), strict=False):
+                if tensor:
+                    types[tensor] = _merge(types.get(tensor, UNKNOWN), found)
+        return types
+
+    def _value(self, tensor: str) -> Array | None:
+        if tensor not in self.values:
+            self.values[tensor] = self.graph.constants.value(tensor, MAX_ELEMENTS)
+        return self.values[tensor]
+
+    def _evaluate(self, node: Node) -> bool:
+        if node.op in ops.READS_ONLY_SHAPE:
+            dims = self.types.get(node.input(0), UNKNOWN).static_shape
+            arguments = [None if dims is None else np.array(dims, np.int64)]
+        elif node.op in ops.QDQ:
+            return False
+        else:
+            arguments = [self._value(tensor) for tensor in node.inputs if tensor]
+        known = [argument for argument in arguments if argument is not None]
+        if len(known) < len(arguments):
+            return False
+        result = evaluate(node, known, self.graph)
+        if result is None:
+            return False
+        self.values[node.output] = result
+        code = onnx.helper.np_dtype_to_tensor_dtype(result.dtype)
+        self.types[node.output] = TensorType(dtypes.FROM_ONNX.get(code), result.shape)
+        return True
+
+    def _infer(self, node: Node) -> Sequence[TensorType]:
+        operands = [self.types.get(tensor, UNKNOWN) for tensor in node.inputs]
+        if operands and node.op in _SAME_TYPE_AS_INPUT:
+            return operands[:1]
+        if len(operands) > 1 and node.op in ops.QDQ:
+            return [TensorType(self._quantized_type(node, operands), operands[0].shape)]
+        if node.op in ops.CONTROL_FLOW:
+            return ()
+        positions = ops.SHAPE_INPUTS.get(node.op, (0, 1, 2) if node.op == "Range" else ())
+        data = {t: v for i in positions if (v := self._value(t := node.input(i))) is not None}
+        key = (
+            node.op,
+            len(node.outputs),
+            *operands,
+            *node.attrs.items(),
+            *[data[t].tobytes() if t in data else bool(t) for t in node.inputs],
+        )
+        if key not in self.answers or node.op == "ConstantOfShape":
+            self.answers[key] = self._ask_onnx(node, operands, data)
+        return self.answers[key]
+
+    def _quantized_type(self, node: Node, operands: list[TensorType]) -> str | None:
+        named = dtypes.FROM_ONNX.get(node.attrs.get("output_dtype", 0))
+        if node.op in ops.DEQUANTIZE:
+            return named or (operands[1].dtype if operands[1].dtype in dtypes.FLOAT else None)
+        if node.op != "QuantizeLinear":
+            return "fp4" if "FP4" in node.op else "int4" if "INT4" in node.op else "fp8"
+        return operands[2].dtype if node.input(2) else named or "uint8"
+
+    def _ask_onnx(
+        self, node: Node, operands: list[TensorType], data: dict[str, Array]
+    ) -> list[TensorType]:
+        proto = self.graph.proto.graph.node[node.id]
+        try:
+            found = onnx.shape_inference.infer_node_outputs(
+                onnx.defs.get_schema(node.op, self.graph.opset),
+                proto,
+                {t: value_info(t, k).type for t, k in zip(node.inputs, operands, strict=True) if t},
+                {t: onnx.numpy_helper.from_array(value) for t, value in data.items()},
+            )
+        except Exception:  # ONNX raises a dozen unrelated types for a node that it cannot infer.
+            return []
+        return [
+            declared_type(onnx.ValueInfoProto(type=found[tensor])) if tensor in found else UNKNOWN
+            for tensor in node.outputs
+        ]
+
+
+def _complete(known: TensorType) -> bool:
+    return known.dtype is not None and known.static_shape is not None
+
+
+def _merge(declared: TensorType, found: TensorType) -> TensorType:
+    """What the file declares wins; inference fills the gaps where it agrees with the rest."""
+    shape = declared.shape
+    if shape is None:
+        shape = found.shape
+    elif found.shape is not None and len(found.shape) == len(shape):
+        pairs = list(zip(shape, found.shape, strict=True))
+        if all(a is None or b is None or a == b for a, b in pairs):
+            shape = tuple(b if a is None else a for a, b in pairs)
+    return TensorType(declared.dtype or found.dtype, shape)

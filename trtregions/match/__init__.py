@@ -1,0 +1,1 @@
+"""Attribution of layers to nodes, and the score."""

@@ -1,0 +1,95 @@
+"""Refuses recorded layer info that belongs to another model.
+
+Models of one family share most of their node names, so names alone do not settle it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from trtregions.engine.layer_info import without_profile_mark
+from trtregions.errors import InputError
+from trtregions.graph import dtypes, ops
+from trtregions.match.kernels import Attribution
+from trtregions.match.names import Reading
+
+_MAX_STRANGERS_IN_METADATA = 0.02
+_MAX_STRANGERS_IN_NAMES = 0.15  # these also hold parts that a parser made up
+_MAX_UNSEEN_PRODUCTS = 0.25
+_MAX_OTHER_SIZES = 0.25
+
+
+def require_same_model(attribution: Attribution, readings: Sequence[Reading]) -> None:
+    reason = (
+        _names_differ(attribution, readings)
+        or _products_missing(attribution)
+        or _sizes_differ(attribution)
+        or _quantization_missing(attribution)
+    )
+    if reason:
+        raise InputError(
+            f"{attribution.plan.evidence.file} is layer info from another model, not from "
+            f"{attribution.graph.label}: {reason}. Give the ONNX file that the engine was "
+            "built from, or record the layer info again."
+        )
+
+
+def _names_differ(attribution: Attribution, readings: Sequence[Reading]) -> str | None:
+    strangers = list(dict.fromkeys(name for reading in readings for name in reading.strangers))
+    known = len({node for reading in readings for node in reading.nodes})
+    has_metadata = any(layer.mentions for layer in attribution.plan.layers)
+    limit = _MAX_STRANGERS_IN_METADATA if has_metadata else _MAX_STRANGERS_IN_NAMES
+    if len(strangers) > limit * (known + len(strangers)):
+        return f"{len(strangers)} of the names in it, such as {strangers[0][:120]}, are no nodes here"
+    if not known and "opaque" not in attribution.fates:
+        return "none of its layers can be tied to a node (are the nodes' names empty or repeated?)"
+    return None
+
+
+def _products_missing(attribution: Attribution) -> str | None:
+    fates = attribution.fates
+    products = [n for n in attribution.graph.nodes if n.op in ops.MATRIX and fates[n.id] != "folded"]
+    unseen = [node for node in products if fates[node.id] == "unknown"]
+    # A kernel that multiplies but names nothing may be where they ran.
+    nameless = sum(k.layer.multiplies and not k.nodes for k in attribution.kernels)
+    if len(unseen) - nameless > max(1, _MAX_UNSEEN_PRODUCTS * len(products)):
+        return (
+            f"it has no layer for {len(unseen)} of the {len(products)} convolutions and matrix "
+            f"products, such as {unseen[0].name}"
+        )
+    return None
+
+
+def _sizes_differ(attribution: Attribution) -> str | None:
+    """Compares channel counts only, since one graph can be built for any batch and image size."""
+    graph = attribution.graph
+    compared, differing = 0, []
+    for kernel in attribution.kernels:
+        convs = [node for node in attribution.members(kernel) if node.op == "Conv"]
+        written = [t for t in kernel.layer.outputs if len(t.dims) > 2]
+        shape = graph.shape(convs[0].output) if len(convs) == len(written) == 1 else None
+        if shape and len(shape) > 2 and shape[1] and kernel.layer.multiplies:
+            compared += 1
+            name = without_profile_mark(written[0].name)
+            # The compiler may pad channels, or write into a wider Concat buffer.
+            exact = name in graph.producers and graph.producers[name].op != "Concat"
+            if written[0].dims[1] != shape[1] and (exact or written[0].dims[1] % shape[1] or
+                                                   written[0].dims[1] > shape[1] + 31):
+                differing.append(f"{convs[0].name} has {written[0].dims[1]} channels, not {shape[1]}")
+    if len(differing) > _MAX_OTHER_SIZES * compared:
+        return f"in it, {differing[0]}"
+    return None
+
+
+def _quantization_missing(attribution: Attribution) -> str | None:
+    graph, layers = attribution.graph, attribution.plan.layers
+    quantizers = [n for n in graph.nodes if n.op in ops.QDQ and n.id in graph.working]
+    types = {t.dtype for layer in layers for t in (*layer.inputs, *layer.outputs)} - {None}
+    if (
+        any(node.id in graph.live for node in quantizers)
+        and types
+        and types.isdisjoint(dtypes.LOW_PRECISION)
+        and all(attribution.fates[node.id] not in ("kernel", "opaque") for node in quantizers)
+    ):
+        return "the model has Q/DQ nodes, and the engine has no trace of any"
+    return None

@@ -1,0 +1,115 @@
+"""Which nodes a layer names, in Metadata or, failing that, in its own name."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from trtregions.engine.layer_info import without_profile_mark
+from trtregions.engine.layers import Layer
+from trtregions.graph import constants, ops
+from trtregions.graph.model import Graph
+
+_SEPARATOR = re.compile(r"( \+ | \|\| |\+|, |PWN\(|\)|\{ForeignNode\[|\]\}|\.\.\.)")
+_MYELIN_SUFFIX = re.compile(r"_myl\d+_\d+$")
+_CLONE_SUFFIX = re.compile(r"_clone_\d+$")
+# Parts that TensorRT adds itself, and which so say nothing about the model.
+_HELPER = re.compile(
+    r"\(Unnamed Layer\*|\s?\[\w+\]|ONNXTRT_|__my|_gemm_mha|dummy_shape_call|(?:entry|exit)\^bb"
+    r"|(?:un)?squeeze_(?:node_)?(?:before|after)_|(?:reshape|shuffle)_(?:before|after|between)_"
+    r"|Reformatting CopyNode|\s*$"
+)
+_MAX_PIECES = 15  # of one name, which has two for each separator inside it
+_METADATA_CUT = 3900  # TensorRT 10.1 cuts an entry at 4,000 characters
+
+
+class Reading(NamedTuple):
+    nodes: list[int]
+    strangers: list[str]  # names that are nothing in this model
+    tensors: list[str]  # the model's tensors among the parts of the name
+
+
+class NameIndex:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        # None marks a name that the model has, but which picks no single node.
+        self._nodes: dict[str, int | None] = {}
+        for node, proto in zip(graph.nodes, graph.proto.graph.node, strict=True):
+            if node.name != proto.name:
+                self._nodes[f"node_of_{node.output}"] = node.id
+                self._nodes[proto.name] = None
+            for top in constants.subgraphs(proto) if node.op in ops.CONTROL_FLOW else ():
+                for inner in (n for g in constants.nested_graphs(top) for n in g.node):
+                    self._nodes[inner.name or f"node_of_{''.join(inner.output[:1])}"] = node.id
+        self._nodes.update((node.name, node.id) for node in graph.nodes)
+        self._nodes.pop("", None)
+        # Myelin writes "_" for "." and a few others, so two nodes may collide.
+        flattened = Counter(map(_flatten, self._nodes))
+        self._flattened = {
+            _flatten(name): node if flattened[_flatten(name)] == 1 else None
+            for name, node in self._nodes.items()
+        }
+
+    def read(self, layer: Layer) -> Reading:
+        if layer.mentions and not layer.is_opaque:
+            reading = Reading([], [], [])
+            for mention in layer.mentions:
+                self._add(reading, self._metadata_key(without_profile_mark(mention)), self._nodes)
+            return reading
+        return self._read_name(without_profile_mark(layer.name))
+
+    def _metadata_key(self, mention: str) -> str:
+        if mention in self._nodes:
+            return mention
+        # Scopes follow the name: "mm | call1 (Block)", or a doc string in TensorRT 8.6.
+        name, *scopes = mention.split(" | ")
+        calls = [scope.rpartition(" (")[0] for scope in reversed(scopes)]
+        prefixes = [" | ".join([name, *scopes[:count]]) for count in range(len(scopes[:8]), -1, -1)]
+        for key in ("/".join([*calls, name]), *prefixes):
+            if key in self._nodes:
+                return key
+        if len(mention) > _METADATA_CUT:
+            return next((key for key in self._nodes if key.startswith(mention)), mention)
+        # An unnamed node inside a function: the model has it, under another name.
+        return "" if scopes and name.startswith("node_of_") else mention
+
+    def _read_name(self, name: str) -> Reading:
+        reading = Reading([], [], [])
+        if name.startswith("Reformatting CopyNode"):
+            return reading  # The rest of the name is its neighbour's.
+        table = self._nodes
+        if name not in table and _MYELIN_SUFFIX.search(name):
+            name, table = _flatten(_MYELIN_SUFFIX.sub("", name)), self._flattened
+        pieces = _SEPARATOR.split(name)
+        start = 0
+        while start < len(pieces):
+            # The longest known name wins, since a name may itself hold a separator.
+            ends = range(min(start + _MAX_PIECES, len(pieces)), start, -1)
+            end = next((e for e in ends if "".join(pieces[start:e]) in table), start + 1)
+            if start % 2 == 0 or end > start + 1:
+                self._add(reading, "".join(pieces[start:end]), table)
+            start = end
+        if table is self._flattened:
+            reading.strangers.clear()  # Myelin also names kernels after its own buffers.
+        return reading
+
+    def _add(self, reading: Reading, part: str, table: dict[str, int | None]) -> None:
+        key = part if part in table else _CLONE_SUFFIX.sub("", part)
+        tensor = part.removesuffix(" copy")
+        if key in table:
+            node = table[key]
+            if node is not None:
+                reading.nodes.append(node)
+        elif any(tensor in known for known in self._tensor_tables()):
+            reading.tensors.append(tensor)
+        elif not _HELPER.match(part) and tensor == part:
+            reading.strangers.append(part)
+
+    def _tensor_tables(self) -> tuple[dict[str, object], ...]:
+        graph = self._graph
+        return graph.producers, graph.inputs, graph.constants.tensors  # type: ignore[return-value]
+
+
+def _flatten(name: str) -> str:
+    return name.replace(".", "_").replace('"', "_").replace("\\", "_")

@@ -1,0 +1,1 @@
+"""Q/DQ placement: units, findings, comparison and tuning."""

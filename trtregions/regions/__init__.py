@@ -1,0 +1,1 @@
+"""Regions, and the searches that find them."""

@@ -1,0 +1,1 @@
+"""Turns results into text, JSON, CSV, DOT and HTML."""
