@@ -69,6 +69,7 @@ def _home(node: Node, candidates: list[int], layers: list[Layer]) -> int:
         if multiplying:
             return multiplying[0]
     if node.op not in ops.QDQ:
+        candidates = [i for i in candidates if layers[i].is_attention] or candidates
         candidates = [i for i in candidates if not layers[i].is_reformat] or candidates
     writers = [i for i in candidates if any(t.name in node.outputs for t in layers[i].outputs)]
     return (writers or candidates)[-1]

@@ -1,0 +1,1 @@
+"""The fusion search: predicts TensorRT's kernels from the graph alone."""

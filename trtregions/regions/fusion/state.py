@@ -1,0 +1,71 @@
+"""What a rule is, and what it may look at while the search runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from trtregions.graph.model import Graph, Node
+from trtregions.regions.partition import Partition
+from trtregions.regions.skeleton import Skeleton
+
+Match = Sequence[Node]
+Finder = Callable[["State"], Iterable[Match]]
+Condition = Callable[["State", Match], bool]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    reason: str
+    evidence: str
+    find: Finder  # proposes nodes for one kernel
+    when: tuple[Condition, ...] = ()
+    # A generated kernel can keep growing. A library kernel takes only what a rule names.
+    generated: bool = False
+
+
+class State:
+    """The kernels so far."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.skeleton = Skeleton(graph)
+        self.partition = Partition(self.skeleton)
+        self.formed_by: dict[int, list[Rule]] = {}
+
+    def is_alone(self, node: Node) -> bool:
+        return node.id not in self.formed_by
+
+    def is_open(self, node: Node) -> bool:
+        """Whether a generated kernel can still take this node."""
+        return all(rule.generated for rule in self.formed_by.get(node.id, ()))
+
+    def parents(self, node: Node) -> list[Node]:
+        return self.skeleton.parents[node.id]
+
+    def children(self, node: Node) -> list[Node]:
+        return self.skeleton.children[node.id]
+
+    def users(self, node: Node, through: frozenset[str]) -> list[Node]:
+        """The nearest children that are not one of `through`, a few steps away at most."""
+        found, layer = [], self.children(node)
+        for _ in range(6):
+            found += [child for child in layer if child.op not in through]
+            layer = [c for child in layer if child.op in through for c in self.children(child)]
+        return found
+
+    def apply(self, rule: Rule) -> None:
+        """The one merging algorithm. The partition refuses a merge that would make a cycle."""
+        for match in rule.find(self):
+            if not all(condition(self, match) for condition in rule.when):
+                continue
+            joined = [match[0]]
+            for node in match[1:]:
+                if not self.partition.merge(match[0].id, node.id):
+                    break
+                joined.append(node)
+            for node in joined if len(joined) > 1 or len(match) == 1 else ():
+                rules = self.formed_by.setdefault(node.id, [])
+                if not rules or rules[-1] is not rule:
+                    rules.append(rule)
