@@ -62,7 +62,9 @@ class Net:
 
     def conv(self, x, cin=32, cout=32, k=3, *, axis=None, group=1, name=None, kind=np.int8):
         weight = self._weights((cout, cin // group, k, k), axis, kind)
-        return self.op("Conv", x, weight, self.weight(cout), name=name, pads=[k // 2] * 4, group=group)
+        return self.op(
+            "Conv", x, weight, self.weight(cout), name=name, pads=[k // 2] * 4, group=group
+        )
 
     def qconv(self, x, *args, scale=0.05, axis=0, **kwargs):
         return self.conv(self.qdq(x, scale), *args, axis=axis, **kwargs)
@@ -85,7 +87,9 @@ class Net:
         return self.op("Mul", gate, self.const(0.5))
 
     def norm(self, x, width=64):
-        return self.op("LayerNormalization", x, self.const(1 + self.rng.random(width)), self.weight(width))
+        return self.op(
+            "LayerNormalization", x, self.const(1 + self.rng.random(width)), self.weight(width)
+        )
 
     def batch_norm(self, x, channels=32):
         statistics = [self.const(0.5 + self.rng.random(channels)) for _ in range(4)]

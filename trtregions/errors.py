@@ -1,5 +1,12 @@
 """The errors that reach users. Each message names the cause and the way out."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from trtregions.qdq.findings import Finding
+
 
 class TrtRegionsError(Exception):
     """Base of every error that trtregions raises on purpose."""
@@ -19,3 +26,5 @@ class BackendError(TrtRegionsError):
 
 class BuildError(BackendError):
     """The compiler rejected the model, crashed or ran out of time."""
+
+    findings: tuple[Finding, ...] = ()  # what in the model's quantization blocks the parser

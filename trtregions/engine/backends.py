@@ -18,7 +18,7 @@ from trtregions.engine.job import Job
 from trtregions.engine.layer_info import make_plan
 from trtregions.engine.layers import Evidence, Latency, Plan
 from trtregions.engine.mock import simulate
-from trtregions.engine.options import DEFAULT_SM, RTX_TARGETS, BuildOptions, Progress
+from trtregions.options import DEFAULT_SM, RTX_TARGETS, BuildOptions, Progress
 from trtregions.engine.profiles import with_times
 from trtregions.engine.staging import StagedModel
 from trtregions.errors import BackendError, InputError
@@ -45,9 +45,7 @@ def build_plan(graph: Graph, options: BuildOptions, progress: Progress) -> Plan:
     job = _for_model(job, graph, staged, ranges)
     key = None
     if options.cache and not job.time:
-        files = [_file_state(Path(path)) for path in job.plugins]
-        machine = gpu if job.on_gpu else None
-        key = cache.cache_key(staged.fingerprint(), job, _installed(job.backend), machine, files)
+        key = cache.cache_key(staged.fingerprint(), job, compiler_identity(options))
     cached = cache.load(key) if key else None
     result = cached or process.run_build(staged, job, options.timeout, progress)
     if key and not cached:
@@ -66,6 +64,15 @@ def build_plan(graph: Graph, options: BuildOptions, progress: Progress) -> Plan:
         notes=tuple(notes),
     )
     return _plan_from(result, staged, evidence, shapes)
+
+
+def compiler_identity(options: BuildOptions) -> object:
+    """What can change a build's layers, besides the model and the options."""
+    if options.backend == "mock":
+        return __version__
+    job = choose_job(options, current_gpu())
+    plugins = [_file_state(Path(path)) for path in job.plugins]
+    return _installed(job.backend), current_gpu() if job.on_gpu else None, plugins
 
 
 def choose_job(options: BuildOptions, gpu: Gpu | None) -> Job:

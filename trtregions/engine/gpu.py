@@ -32,4 +32,6 @@ def current_gpu() -> Gpu | None:
         or cuda.cuDeviceGetAttribute(ctypes.byref(minor), _COMPUTE_CAPABILITY_MINOR, device)
         or cuda.cuDriverGetVersion(ctypes.byref(driver))
     )
-    return None if failed else Gpu(name.value.decode(), major.value * 10 + minor.value, driver.value)
+    return (
+        None if failed else Gpu(name.value.decode(), major.value * 10 + minor.value, driver.value)
+    )

@@ -7,7 +7,7 @@ import shlex
 from typing import NamedTuple
 
 from trtregions.engine.layers import Plan
-from trtregions.engine.options import BuildOptions, Shapes
+from trtregions.options import BuildOptions, Shapes
 from trtregions.errors import InputError
 from trtregions.graph.model import Graph
 from trtregions.graph.shapes import Shape
@@ -104,7 +104,8 @@ def _fits(dims: Dims, declared: Shape | None) -> bool:
     if min(dims, default=1) < 1:
         return False
     return declared is None or (
-        len(dims) == len(declared) and all(b in (None, a) for a, b in zip(dims, declared, strict=True))
+        len(dims) == len(declared)
+        and all(b in (None, a) for a, b in zip(dims, declared, strict=True))
     )
 
 

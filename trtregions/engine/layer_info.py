@@ -168,7 +168,9 @@ def _by_profile(records: list[Record | str]) -> list[list[Record | str]]:
         if mark > current:
             current, start = mark, index
             # Generated kernels have no mark, but share a Myelin region with one that has.
-            while start - 1 > starts[-1] and regions[index] and regions[start - 1] == regions[index]:
+            while (
+                start - 1 > starts[-1] and regions[index] and regions[start - 1] == regions[index]
+            ):
                 start -= 1
             starts.append(start)
     ends = [*starts[1:], len(records)]

@@ -66,7 +66,9 @@ def logged_version(text: str) -> str | None:
     found = [dotted or packed for dotted, packed in _VERSION.findall(text)]
     version = next((v for v in found if "." in v), found[0] if found else None)
     if version and "." not in version and len(version) > 3:
-        major, minor = (version[:1], version[1]) if len(version) == 4 else (version[:2], version[2:4])
+        major, minor = (
+            (version[:1], version[1]) if len(version) == 4 else (version[:2], version[2:4])
+        )
         return f"{int(major)}.{int(minor)}.{int(version[-2:])}"
     return version
 
@@ -79,7 +81,12 @@ def logged_target(text: str) -> str | None:
 def _without_repeats(listings: list[Listing]) -> list[Listing]:
     kept: list[Listing] = []
     for listing in listings:
-        if kept and kept[-1].form == "build" and listing.form == "dump" and _same(kept[-1], listing):
+        if (
+            kept
+            and kept[-1].form == "build"
+            and listing.form == "dump"
+            and _same(kept[-1], listing)
+        ):
             if isinstance(listing.records[0], dict):
                 kept[-1] = listing
         else:

@@ -80,7 +80,9 @@ def _record(graph: Graph, group: list[Node], absorbed: set[int]) -> Record:
     head = group[0]
     record = {
         "Name": " + ".join(node.name for node in group),
-        "LayerType": next((kind for members, kind in _LAYER_TYPES if head.op in members), "Generic"),
+        "LayerType": next(
+            (kind for members, kind in _LAYER_TYPES if head.op in members), "Generic"
+        ),
         "Inputs": [tensor(name) for name in inputs],
         "Outputs": [tensor(name) for name in group[-1].outputs if name],
         "Metadata": format_metadata([node.name for node in named]),

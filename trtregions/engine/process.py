@@ -15,7 +15,7 @@ from typing import Any
 
 from trtregions import errors
 from trtregions.engine.job import PROGRESS_MARK, Job
-from trtregions.engine.options import Progress
+from trtregions.options import Progress
 from trtregions.engine.staging import StagedModel
 from trtregions.errors import BuildError
 
@@ -23,13 +23,12 @@ _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from trtregions.engine.worker import main; main(sys.argv[1])"
 )
-_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.02
 # Without a GPU, TensorRT appends a driver complaint to errors that have nothing to do with it.
 _SPURIOUS = re.compile(r"cudaError 35|driver version is insufficient", re.IGNORECASE)
 _SOURCE_PLACE = re.compile(r" In \w+ at /?_src/\S{1,200}?:\d+|\[\w+\.cpp::[^\]]{1,80}\] ")
 # The flag that this advice names crashes the parser.
 _HARMFUL_ADVICE = re.compile(r" Please set kENABLE_UINT8_AND_ASYMMETRIC[^\n]*")
-_running: set[subprocess.Popen[bytes]] = set()
 
 
 def run_build(staged: StagedModel, job: Job, timeout: float, progress: Progress) -> dict[str, Any]:
@@ -52,12 +51,6 @@ def run_build(staged: StagedModel, job: Job, timeout: float, progress: Progress)
     return result
 
 
-def stop_builds() -> None:
-    """End the builds of every thread."""
-    for process in list(_running):
-        process.kill()
-
-
 def tidy(message: str) -> str:
     lines = [line for line in message.split("\n") if line.strip()]
     real = [line for line in lines[1:] if not _SPURIOUS.search(line)]
@@ -68,15 +61,16 @@ def tidy(message: str) -> str:
 def _supervise(folder: Path, timeout: float, progress: Progress) -> int:
     deadline = time.monotonic() + timeout
     command = [sys.executable, "-c", _BOOTSTRAP, str(folder), *sys.path]
-    output = folder / "output.txt"
+    output, step = folder / "output.txt", "starting"
     with output.open("wb") as sink, output.open(encoding="utf-8", errors="replace") as reader:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink)
-        _running.add(process)
         try:
             while process.poll() is None:
                 for line in reader.readlines():
                     if line.startswith(PROGRESS_MARK):
-                        progress(line.removeprefix(PROGRESS_MARK).strip())
+                        step = line.removeprefix(PROGRESS_MARK).strip()
+                # An exception from the callback ends the build, so it is called while waiting too.
+                progress(step)
                 if time.monotonic() > deadline:
                     raise BuildError(
                         f"The build timed out after {timeout:g} s. Allow more with --timeout."
@@ -85,7 +79,6 @@ def _supervise(folder: Path, timeout: float, progress: Progress) -> int:
         finally:
             process.kill()
             process.wait()
-            _running.discard(process)
     return process.returncode
 
 

@@ -7,7 +7,6 @@ unescaped and merges those that repeat.
 from __future__ import annotations
 
 import hashlib
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -61,7 +60,10 @@ class StagedModel:
 
     def write(self, folder: Path) -> tuple[Path, Path]:
         """Write the model; return it, and the folder that its data locations start from."""
-        root = self._point_at_data() if self._real_weights else self._write_stand_ins(folder)
+        if self._real_weights:
+            root = self._graph.constants.resolve_locations(self._external)
+        else:
+            root = self._write_stand_ins(folder)
         path = folder / "model.onnx"
         path.write_bytes(self._serialized())
         return path, root or folder
@@ -111,14 +113,16 @@ class StagedModel:
             position = parameters.get(tensor.name)
             present = graph.constants.holds(where)
             if not present and self._real_weights:
-                raise InputError(self._missing(where) + " Or check the graph alone: --no-weights.")
+                raise InputError(
+                    graph.constants.missing(where) + " Or check the graph alone: --no-weights."
+                )
             if position is None and where.length > _SMALL_BYTES:
                 weights.append(tensor)
             elif present:
                 constants.embed(tensor, graph.constants.external_bytes(tensor) or b"")
             elif dtypes.FROM_ONNX.get(tensor.data_type) == "int64":
                 raise InputError(
-                    f"{self._missing(where)} --no-weights cannot stand in for {tensor.name}, "
+                    f"{graph.constants.missing(where)} --no-weights cannot stand in for {tensor.name}, "
                     "which holds shapes or indices."
                 )
             else:
@@ -146,11 +150,6 @@ class StagedModel:
                     positions[tensor] = position
         positions.pop("", None)
         return positions
-
-    def _missing(self, where: Extent) -> str:
-        file = self._graph.constants.data_file(where.location)
-        state = "is cut off or is a Git LFS pointer" if file.is_file() else "is missing"
-        return f"The data file {file} of {self._graph.label} {state}. Put the whole file there."
 
     def _declare_ranks(self, ranges: dict[str, Range]) -> None:
         # TensorRT takes an input without a shape for a scalar.
@@ -182,18 +181,6 @@ class StagedModel:
                 proto.ClearField("doc_string")
                 proto.input[:] = map(self.plain, list(proto.input))
                 proto.output[:] = map(self.plain, list(proto.output))
-
-    def _point_at_data(self) -> Path | None:
-        """Give each tensor its data file's real path, so that the parser meets no symlink."""
-        extents = [constants.extent(tensor) for tensor in self._external]
-        files = {e.location: self._graph.constants.data_file(e.location) for e in extents}
-        if not files:
-            return None
-        root = Path(os.path.commonpath([file.parent for file in files.values()]))
-        for tensor, where in zip(self._external, extents, strict=True):
-            location = files[where.location].relative_to(root).as_posix()
-            constants.set_extent(tensor, where._replace(location=location))
-        return root
 
     def _write_stand_ins(self, folder: Path) -> Path:
         """Large weights are holes in a sparse file, which read as zeros and cost no time."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -117,6 +118,31 @@ class Constants:
     def holds(self, where: Extent) -> bool:
         file = self.data_file(where.location)
         return file.is_file() and file.stat().st_size >= where.offset + where.length
+
+    def missing(self, where: Extent) -> str:
+        file = self.data_file(where.location)
+        state = "is cut off or is a Git LFS pointer" if file.is_file() else "is missing"
+        return f"The model's data file {file} {state}. Put the whole file there."
+
+    def require(self, tensors: Iterable[TensorProto]) -> None:
+        for where in map(extent, filter(is_external, tensors)):
+            if not self.holds(where):
+                raise InputError(self.missing(where))
+
+    def resolve_locations(self, tensors: Sequence[TensorProto]) -> Path | None:
+        """Point external tensors at their real files, since parsers refuse symlinks.
+
+        Returns the folder that the new locations start from.
+        """
+        extents = [extent(tensor) for tensor in tensors]
+        files = {where.location: self.data_file(where.location) for where in extents}
+        if not files:
+            return None
+        root = Path(os.path.commonpath([file.parent for file in files.values()]))
+        for tensor, where in zip(tensors, extents, strict=True):
+            location = files[where.location].relative_to(root).as_posix()
+            set_extent(tensor, where._replace(location=location))
+        return root
 
     def data_file(self, location: str) -> Path:
         """The file that `location` names, which may not lie outside the model's folder."""

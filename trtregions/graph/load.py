@@ -46,9 +46,11 @@ _ATTRIBUTE_READERS: dict[int, Callable[[AttributeProto], Any]] = {
 
 def load_graph(model: ModelLike) -> Graph:
     """Read a model without its external weights. The argument is never changed."""
-    if isinstance(model, str | os.PathLike):
-        return graph_from_proto(read_proto(Path(model)), Path(model))
-    return graph_from_proto(as_proto(model), None)
+    return graph_from_proto(as_proto(model), path_of(model))
+
+
+def path_of(model: ModelLike) -> Path | None:
+    return Path(model) if isinstance(model, str | os.PathLike) else None
 
 
 def as_proto(model: ModelLike) -> ModelProto:
@@ -82,14 +84,15 @@ def read_proto(path: Path) -> ModelProto:
         ) from None
 
 
-def graph_from_proto(proto: ModelProto, path: Path | None) -> Graph:
+def graph_from_proto(proto: ModelProto, path: Path | None, inline: bool = True) -> Graph:
+    """`path` locates external data. Without `inline`, a call of a function stays one node."""
     label = path or "The model"
     if not proto.graph.node or not proto.graph.output:
         lack = "outputs" if proto.graph.node else "nodes"
         raise InputError(f"{label} has no {lack}: it is cut off or not a model. Export it again.")
     if not proto.opset_import:
         raise InputError(f"{label} names no opset: it is cut off. Export or download it again.")
-    if proto.functions:
+    if proto.functions and inline:
         proto = inline_functions(proto, MAX_NODES)
     if len(proto.graph.node) > MAX_NODES:
         raise InputError(f"{label} has more than {MAX_NODES:,} nodes. Split it into parts.")

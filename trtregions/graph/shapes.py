@@ -34,8 +34,12 @@ class TensorType(NamedTuple):
 
 
 UNKNOWN = TensorType(None, None)
-_SAME_TYPE_AS_INPUT = ops.ACTIVATION | ops.SOFTMAX | ops.names(
-    "Identity BatchNormalization LayerNormalization Sqrt Exp Log Erf Neg Abs Reciprocal"
+_SAME_TYPE_AS_INPUT = (
+    ops.ACTIVATION
+    | ops.SOFTMAX
+    | ops.names(
+        "Identity BatchNormalization LayerNormalization Sqrt Exp Log Erf Neg Abs Reciprocal"
+    )
 )
 
 

@@ -43,7 +43,9 @@ def attribute(graph: Graph, plan: Plan) -> Attribution:
             layer,
             tuple(members[position]),
             () if layer.is_opaque else tuple(dict.fromkeys(reading.nodes)),
-            kernel_precision(layer, any(graph.nodes[i].op in ops.MATRIX for i in members[position])),
+            kernel_precision(
+                layer, any(graph.nodes[i].op in ops.MATRIX for i in members[position])
+            ),
         )
         for position, (layer, reading) in enumerate(kernel_readings)
     ]

@@ -40,7 +40,9 @@ def _names_differ(attribution: Attribution, readings: Sequence[Reading]) -> str 
     has_metadata = any(layer.mentions for layer in attribution.plan.layers)
     limit = _MAX_STRANGERS_IN_METADATA if has_metadata else _MAX_STRANGERS_IN_NAMES
     if len(strangers) > limit * (known + len(strangers)):
-        return f"{len(strangers)} of the names in it, such as {strangers[0][:120]}, are no nodes here"
+        return (
+            f"{len(strangers)} of the names in it, such as {strangers[0][:120]}, are no nodes here"
+        )
     if not known and "opaque" not in attribution.fates:
         return "none of its layers can be tied to a node (are the nodes' names empty or repeated?)"
     return None
@@ -48,7 +50,9 @@ def _names_differ(attribution: Attribution, readings: Sequence[Reading]) -> str 
 
 def _products_missing(attribution: Attribution) -> str | None:
     fates = attribution.fates
-    products = [n for n in attribution.graph.nodes if n.op in ops.MATRIX and fates[n.id] != "folded"]
+    products = [
+        n for n in attribution.graph.nodes if n.op in ops.MATRIX and fates[n.id] != "folded"
+    ]
     unseen = [node for node in products if fates[node.id] == "unknown"]
     # A kernel that multiplies but names nothing may be where they ran.
     nameless = sum(k.layer.multiplies and not k.nodes for k in attribution.kernels)
@@ -73,9 +77,12 @@ def _sizes_differ(attribution: Attribution) -> str | None:
             name = without_profile_mark(written[0].name)
             # The compiler may pad channels, or write into a wider Concat buffer.
             exact = name in graph.producers and graph.producers[name].op != "Concat"
-            if written[0].dims[1] != shape[1] and (exact or written[0].dims[1] % shape[1] or
-                                                   written[0].dims[1] > shape[1] + 31):
-                differing.append(f"{convs[0].name} has {written[0].dims[1]} channels, not {shape[1]}")
+            if written[0].dims[1] != shape[1] and (
+                exact or written[0].dims[1] % shape[1] or written[0].dims[1] > shape[1] + 31
+            ):
+                differing.append(
+                    f"{convs[0].name} has {written[0].dims[1]} channels, not {shape[1]}"
+                )
     if len(differing) > _MAX_OTHER_SIZES * compared:
         return f"in it, {differing[0]}"
     return None

@@ -45,7 +45,9 @@ def reads_quantized(state: State, match: Match) -> bool:
 
 def per_channel_quantized(state: State, match: Match) -> bool:
     weight = pair_before(state.graph, match[0].input(1))
-    return bool(weight and reads_quantized(state, match) and not is_per_tensor(state.graph, weight.dq))
+    return bool(
+        weight and reads_quantized(state, match) and not is_per_tensor(state.graph, weight.dq)
+    )
 
 
 def has_weights(state: State, match: Match) -> bool:

@@ -131,7 +131,12 @@ RTX = (
         "A scalar factor on an operand becomes the product's own scale.",
         _PROBE,
         prologues(ops.PRODUCT, ops.names("Mul Div")),
-        (c.scalar_factor, negate(c.has_weights), negate(c.reads_quantized), negate(c.masked_attention)),
+        (
+            c.scalar_factor,
+            negate(c.has_weights),
+            negate(c.reads_quantized),
+            negate(c.masked_attention),
+        ),
     ),
     Rule(
         "pad-into-conv",
@@ -170,7 +175,9 @@ TENSORRT = (
         "conv-epilogue",
         "A convolution takes a scale, a residual Add and a ReLU. A Q/DQ pair ends the run.",
         f"{_CATALOG}; recordings of ResNet-18 and ResNet-50",
-        epilogues(ops.CONV, ops.names("BatchNormalization Add Relu Clip"), priority=_smallest_first),
+        epilogues(
+            ops.CONV, ops.names("BatchNormalization Add Relu Clip"), priority=_smallest_first
+        ),
         (c.alone,),
     ),
     Rule(

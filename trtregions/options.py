@@ -1,4 +1,4 @@
-"""What a user can ask of a build. This module imports nothing heavy."""
+"""What a user can ask of a search or a build. This module imports nothing heavy."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from trtregions.errors import InputError
 from trtregions.files import PathLike
 
 BACKENDS = ("auto", "tensorrt", "rtx", "mock")
+SEVERITIES = ("error", "warning", "note")
+SEARCHES = ("structural", "fusion")
+RULE_SETS = ("tensorrt", "rtx")
 RTX_TARGETS = (75, 80, 86, 89, 120, 121)
 DEFAULT_SM = 89
 
@@ -50,6 +53,24 @@ class BuildOptions:
             raise InputError("--timeout must be a positive number of seconds.")
 
 
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions:
+    """How to find regions. `None` leaves the choice to the function that takes these."""
+
+    search: str | None = None
+    rules: str | None = None
+    max_sequence_size: int = 10
+    max_steps: int = 10
+
+    def __post_init__(self) -> None:
+        if self.search not in (None, *SEARCHES) or self.rules not in (None, *RULE_SETS):
+            raise InputError(f"The searches are {SEARCHES}, and the rule sets {RULE_SETS}.")
+        if self.rules and self.search == "structural":
+            raise InputError("--rules belongs to the fusion search. Leave out one of the two.")
+        if min(self.max_sequence_size, self.max_steps) < 1:
+            raise InputError("--max-sequence-size and --max-steps must be at least 1.")
+
+
 @dataclass(frozen=True)
 class Recording:
     """Layer info that was recorded elsewhere, with its per-layer times if there are any."""
@@ -58,6 +79,7 @@ class Recording:
     profile: PathLike | None = None
     build: int | None = None
     opt_profile: int | None = None
+    shapes: Shapes = field(default_factory=dict)  # where the layers do not show them
 
 
 def parse_shapes(text: str) -> dict[str, tuple[int, ...]]:

@@ -1,0 +1,3 @@
+from trtregions.cli import run
+
+run()

@@ -1,0 +1,77 @@
+"""`draw`, and the HTML and CSV forms of results."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from trtregions.api.evidence import Source, attribution_of
+from trtregions.api.regions import find_regions, load_with_shapes
+from trtregions.errors import InputError
+from trtregions.files import PathLike, check_output, write_file
+from trtregions.graph.load import ModelLike
+from trtregions.graph.save import source_files
+from trtregions.options import Progress, Recording, SearchOptions
+from trtregions.report import dot
+from trtregions.report.dot import NodeStyler
+from trtregions.results import Comparison, Coverage, Validation
+
+
+def draw(
+    model: ModelLike,
+    output: PathLike,
+    source: Source | None = None,
+    search: SearchOptions | None = None,
+    *,
+    by: str = "regions",
+    around: str | None = None,
+    radius: int = 4,
+    all_nodes: bool = False,
+    graph_attrs: Mapping[str, str] | None = None,
+    node_attrs: Mapping[str, str] | None = None,
+    edge_attrs: Mapping[str, str] | None = None,
+    style_node: NodeStyler | None = None,
+    progress: Progress | None = None,
+) -> None:
+    """Write .dot, .svg, .png or .pdf, with clusters `by` "regions", "kernels" or "none".
+
+    `style_node` gets each node's name, op and precision, and returns Graphviz attributes.
+    """
+    form = Path(output).suffix.lower().removeprefix(".")
+    if form not in dot.FORMATS:
+        raise InputError(f"Cannot draw to {output}. End its name in .dot, .svg, .png or .pdf.")
+    if by not in ("regions", "kernels", "none"):
+        raise InputError(f"Cannot cluster by {by}. Choose regions, kernels or none.")
+    graph = load_with_shapes(model, source.shapes if source else None)
+    recorded = [source.layer_info, source.profile] if isinstance(source, Recording) else []
+    check_output(output, [*source_files(graph), *recorded])
+    shown = dot.select_nodes(graph, around, radius, all_nodes)
+
+    attribution = attribution_of(graph, source, progress) if by == "kernels" or recorded else None
+    compiler = attribution.plan.evidence.compiler if attribution else "tensorrt"
+    clusters: list[dot.Cluster] = []
+    if by == "regions":
+        clusters = dot.region_clusters(find_regions(graph, search, "fusion", compiler)[0])
+    elif attribution and by == "kernels":
+        clusters = dot.kernel_clusters(attribution)
+    style = dot.Style(graph_attrs or {}, node_attrs or {}, edge_attrs or {}, style_node, around)
+    text = dot.to_dot(
+        attribution.graph if attribution else graph, shown, clusters, attribution, style
+    )
+    write_file(output, text if form == "dot" else dot.render(text, form, len(shown)))
+
+
+def save_html(result: Validation | Comparison, path: PathLike) -> None:
+    """Write one HTML file that works offline."""
+    from trtregions.report.html import to_html
+
+    sides = result._sides if isinstance(result, Comparison) else [result]
+    check_output(path, [file for side in sides for file in source_files(side._attribution.graph)])
+    write_file(path, to_html(result))
+
+
+def save_csv(result: Coverage, path: PathLike) -> None:
+    from trtregions.report.spreadsheet import coverage_csv
+
+    check_output(path, [result.model, result.evidence.file])
+    write_file(path, coverage_csv(result))

@@ -1,0 +1,157 @@
+"""`validate` and `coverage`: regions and operators against an engine's kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+
+from trtregions.api.evidence import Source, attribution_of, describe_kernel, silent
+from trtregions.api.regions import describe_regions, find_regions
+from trtregions.engine.layer_info import layer_info_json
+from trtregions.errors import InputError, TrtRegionsError
+from trtregions.files import PathLike, check_output, write_file
+from trtregions.graph.load import ModelLike, load_graph
+from trtregions.graph.model import Graph
+from trtregions.graph.save import source_files
+from trtregions.match.coverage import operator_coverage
+from trtregions.match.kernels import Attribution
+from trtregions.match.mismatches import find_mismatches
+from trtregions.match.score import score_regions
+from trtregions.options import BuildOptions, Progress, SearchOptions
+from trtregions.qdq.checks import placement_sites
+from trtregions.qdq.findings import group_sites
+from trtregions.regions.external import RegionsLike, external_regions
+from trtregions.regions.model import Region
+from trtregions.results import Coverage, NodeFate, Validation
+
+_SHAPE_FIELDS = ("shapes", "min_shapes", "opt_shapes", "max_shapes")
+
+
+def validate(
+    model: ModelLike,
+    source: Source | None = None,
+    search: SearchOptions | None = None,
+    *,
+    regions: RegionsLike | None = None,
+    progress: Progress | None = None,
+) -> Validation:
+    """Score regions against the kernels from `source`, and check the Q/DQ placement.
+
+    `regions` gives another tool's regions in place of a search.
+    """
+    graph = load_graph(model)
+    given = None if regions is None else external_regions(graph, regions)
+    return validation_of(attribution_of(graph, source, progress), search, given)
+
+
+def validate_all(
+    models: Sequence[ModelLike],
+    build: BuildOptions | None = None,
+    search: SearchOptions | None = None,
+    *,
+    jobs: int = 1,
+    progress: Progress | None = None,
+) -> Iterator[Validation | TrtRegionsError]:
+    """Yield each model's result, or its error, in order. A shape applies where its input exists."""
+    options, say = build or BuildOptions(), progress or silent
+    if options.time and jobs > 1:
+        raise InputError("Builds that share a GPU disturb each other's times. Use --jobs 1.")
+    patterns = {pattern for name in _SHAPE_FIELDS for pattern in getattr(options, name)}
+    for model in models if patterns else ():
+        try:
+            graph = load_graph(model)
+        except InputError:
+            continue  # It is reported in its turn.
+        patterns -= {pattern for pattern in patterns if _has_input(graph, pattern)}
+    if patterns:
+        raise InputError(f"None of the models has an input named {min(patterns)}. Check --shape.")
+
+    stopped = threading.Event()
+
+    def report(step: str) -> None:
+        if stopped.is_set():
+            raise CancelledError
+        say(step)
+
+    def one(model: ModelLike) -> Validation | TrtRegionsError:
+        try:
+            graph = load_graph(model)
+            own = {
+                name: {
+                    k: dims for k, dims in getattr(options, name).items() if _has_input(graph, k)
+                }
+                for name in _SHAPE_FIELDS
+            }
+            source = dataclasses.replace(options, **own)  # type: ignore[arg-type]
+            built = attribution_of(graph, source, lambda step: report(f"{graph.label}: {step}"))
+            return validation_of(built, search)
+        except TrtRegionsError as error:
+            return error
+
+    pool = ThreadPoolExecutor(jobs)
+    futures = [pool.submit(one, model) for model in models]
+    try:
+        for future in futures:
+            yield future.result()
+    finally:
+        stopped.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def coverage(
+    model: ModelLike, source: Source | None = None, *, progress: Progress | None = None
+) -> Coverage:
+    """Count, for each operator type, the nodes that fused, ran alone or needed no kernel."""
+    attribution = attribution_of(load_graph(model), source, progress)
+    rows, total = operator_coverage(attribution)
+    label, evidence = attribution.graph.label, attribution.plan.evidence
+    return Coverage(label, evidence, len(attribution.kernels), rows, total)
+
+
+def save_layer_info(result: Validation, path: PathLike) -> None:
+    """Write inspector JSON that `Recording(path)` reads back to the same result."""
+    attribution = result._attribution
+    check_output(path, [*source_files(attribution.graph), result.evidence.file])
+    write_file(path, layer_info_json(attribution.plan))
+
+
+def validation_of(
+    attribution: Attribution, search: SearchOptions | None, given: list[Region] | None = None
+) -> Validation:
+    graph, plan = attribution.graph, attribution.plan
+    regions, method, rules = (
+        find_regions(graph, search, "fusion", plan.evidence.compiler)
+        if given is None
+        else (given, "external", None)
+    )
+    return Validation(
+        model=graph.label,
+        evidence=plan.evidence,
+        search=method,
+        rules=rules,
+        score=score_regions(attribution, regions),
+        latency=plan.latency,
+        findings=group_sites(placement_sites(attribution)),
+        mismatches=find_mismatches(attribution, regions),
+        nodes=[
+            NodeFate(
+                n.name,
+                n.op,
+                attribution.fates[n.id],
+                attribution.homes[n.id],
+                attribution.precision_of(n),
+            )
+            for n in graph.nodes
+        ],
+        kernels=[describe_kernel(graph, kernel) for kernel in attribution.kernels],
+        regions=describe_regions(graph, regions),
+        _attribution=attribution,
+        _regions=regions,
+    )
+
+
+def _has_input(graph: Graph, pattern: str) -> bool:
+    return pattern in graph.inputs or bool(fnmatch.filter(graph.inputs, pattern))

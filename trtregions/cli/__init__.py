@@ -1,0 +1,61 @@
+"""The command line. Each command is a thin call of the public API."""
+
+from __future__ import annotations
+
+import gc
+import io
+import signal
+import sys
+from typing import Any
+
+import click
+
+from trtregions._version import __version__
+from trtregions.cli import compare, coverage, draw, export, inspect, qdq, tune, validate
+from trtregions.cli.output import show_error
+from trtregions.errors import InputError, TrtRegionsError
+
+_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TrtRegionsError as error:
+            show_error(error)
+            ctx.exit(error.exit_code)
+        except MemoryError:
+            show_error(InputError("Out of memory. Save the model's weights as external data."))
+            ctx.exit(InputError.exit_code)
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(_INTERRUPTED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="trtregions")
+def main() -> None:
+    """See which ONNX nodes TensorRT fused, and fix the Q/DQ pairs that cost speed.
+
+    Exit codes: 0 done, 1 a --fail-* threshold was missed, 2 bad usage or input, 3 the backend is
+    missing or the build failed.
+    """
+
+
+for _module in (validate, inspect, qdq, coverage, compare, tune, draw, export):
+    main.add_command(_module.command)
+
+
+def run() -> None:
+    """The entry point: settings for a process of our own, then the commands."""
+    # A graph is many small objects without cycles, which the collector would only rescan.
+    gc.set_threshold(200_000, 50, 100)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it ends a build too
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        main(prog_name="trtregions")
+    finally:
+        gc.freeze()  # spares the collection at exit

@@ -1,0 +1,40 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import trtregions
+from trtregions.cli import flags, output
+from trtregions.errors import InputError
+
+
+@click.command("compare")
+@click.argument("a", type=flags.PATH)
+@click.argument("b", required=False, type=flags.PATH)
+@flags.build
+@click.option("--layer-info-a", type=flags.PATH, help="Recorded layers of A.")
+@click.option("--layer-info-b", type=flags.PATH, help="Recorded layers of B.")
+@click.option("--profile-a", type=flags.PATH, help="Recorded per-layer times of A.")
+@click.option("--profile-b", type=flags.PATH, help="Recorded per-layer times of B.")
+@flags.recording_choice
+@flags.json_output
+@flags.html_output
+@flags.verbose
+@flags.config
+def command(a: str, b: str | None, **given: Any) -> None:
+    """Say which of two placements is better. Without B: A against its FP16 self."""
+    output.check_paths()
+    first, second = flags.recorded(given, "_a"), flags.recorded(given, "_b")
+    if bool(first) != bool(second):
+        raise InputError(
+            "A recording and a fresh build cannot be compared. "
+            "Give both --layer-info-a and --layer-info-b, or neither."
+        )
+    source = (first, second) if first and second else flags.build_options(given)
+    with output.progress() as progress:
+        result = trtregions.compare(a, b, source, progress=progress)
+        if given["html"]:
+            trtregions.save_html(result, given["html"])
+    output.write_json(given["json_path"], result.to_dict())
+    output.terminal(given["json_path"], given["verbose"]).comparison(result)

@@ -1,0 +1,27 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import trtregions
+from trtregions.cli import flags, output
+
+
+@click.command("coverage")
+@click.argument("model", type=flags.PATH)
+@flags.build
+@flags.recording
+@flags.recording_choice
+@flags.json_output
+@click.option("--csv", type=flags.PATH, help="Write the table as CSV.")
+@flags.config
+def command(model: str, **given: Any) -> None:
+    """Count what became of each operator type."""
+    output.check_paths()
+    with output.progress() as progress:
+        result = trtregions.coverage(model, flags.source(given), progress=progress)
+    if given["csv"]:
+        trtregions.save_csv(result, given["csv"])
+    output.write_json(given["json_path"], result.to_dict())
+    output.terminal(given["json_path"]).coverage(result)

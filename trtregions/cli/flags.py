@@ -1,0 +1,166 @@
+"""Flags that several commands share, and the API options that they stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+from click.core import ParameterSource
+
+from trtregions import options
+from trtregions.cli.config import apply_config
+from trtregions.errors import InputError
+from trtregions.options import BuildOptions, Recording, SearchOptions
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+Flags = dict[str, Any]
+PATH = click.Path(readable=False)  # Our own readers give the better message.
+_NEEDS_A_BUILD = (
+    "backend",
+    "sm",
+    "time",
+    "fp16",
+    "int8",
+    "strongly_typed",
+    "plugins",
+    "timing_cache",
+)
+
+
+def _together(*decorators: Callable[[Any], Any]) -> Callable[[_F], _F]:
+    def decorate(function: _F) -> _F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def _shapes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> options.Shapes:
+    return {name: dims for text in texts for name, dims in options.parse_shapes(text).items()}
+
+
+def _shape_flag(*names: str, text: str) -> Callable[[Any], Any]:
+    return click.option(
+        *names, multiple=True, metavar="NAME:1x3x224x224", callback=_shapes, help=text
+    )
+
+
+def _sm(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    digits = text.lower().removeprefix("sm").removeprefix("_").replace(".", "")
+    if not (digits.isascii() and digits.isdecimal() and 1 < len(digits) < 4):
+        raise click.BadParameter("write a compute capability as 89, sm89 or 8.9.")
+    return int(digits)
+
+
+config = click.option(
+    "--config", type=PATH, is_eager=True, callback=apply_config, help="TOML file of default flags."
+)
+verbose = click.option("--verbose", "-v", is_flag=True, help="Leave nothing out of the report.")
+json_output = click.option(
+    "--json", "json_path", type=PATH, help="Write JSON; - is standard output."
+)
+html_output = click.option("--html", type=PATH, help="Write a report that works offline.")
+fail_on = click.option(
+    "--fail-on",
+    type=click.Choice(options.SEVERITIES),
+    help="Exit with 1 if a finding is this severe or worse.",
+)
+sm = click.option("--sm", callback=_sm, metavar="89", help="Target compute capability.")
+shape = _shape_flag("--shape", "--shapes", "shapes", text="Size of a dynamic input. Repeatable.")
+search = _together(
+    click.option("--search", type=click.Choice(options.SEARCHES), help="How to find regions."),
+    click.option("--rules", type=click.Choice(options.RULE_SETS), help="Whose fusion to predict."),
+    click.option(
+        "--max-sequence-size",
+        type=click.IntRange(1),
+        default=10,
+        show_default=True,
+        help="Structural search: the longest chain in a leaf.",
+    ),
+    click.option(
+        "--max-steps",
+        type=click.IntRange(1),
+        default=10,
+        show_default=True,
+        help="Structural search: how soon branches must rejoin.",
+    ),
+)
+build = _together(
+    click.option(
+        "--backend",
+        type=click.Choice(options.BACKENDS),
+        default="auto",
+        help="auto takes tensorrt if it is installed and a GPU answers, else rtx.",
+    ),
+    sm,
+    shape,
+    _shape_flag("--min-shapes", text="Smallest sizes of the optimization profile."),
+    _shape_flag("--opt-shapes", text="Sizes to optimize for."),
+    _shape_flag("--max-shapes", text="Largest sizes of the optimization profile."),
+    click.option("--time", is_flag=True, help="Measure kernel times and latency. Needs a GPU."),
+    click.option("--fp16", is_flag=True, help="Allow FP16 (TensorRT 8.6 and 10)."),
+    click.option("--int8", is_flag=True, help="Allow INT8 (TensorRT 8.6 and 10)."),
+    click.option(
+        "--strongly-typed/--no-strongly-typed",
+        default=None,
+        help="Take every type from the model. On by default, unless --fp16 or --int8 is given.",
+    ),
+    click.option(
+        "--plugin", "plugins", type=PATH, multiple=True, help="Plugin library. Repeatable."
+    ),
+    click.option("--timing-cache", type=PATH, help="Tactic timing cache to read and update."),
+    click.option("--optimization-level", type=click.IntRange(0, 5), default=3, show_default=True),
+    click.option("--no-weights", is_flag=True, help="Build with stand-in weights and real scales."),
+    click.option("--no-cache", is_flag=True, help="Build even if the layers are cached."),
+    click.option(
+        "--timeout", type=float, default=3600, show_default=True, help="Seconds a build may take."
+    ),
+)
+recording = _together(
+    click.option(
+        "--layer-info", type=PATH, help="Read recorded layers (JSON or a log); do not build."
+    ),
+    click.option("--profile", type=PATH, help="Recorded per-layer times, with --layer-info."),
+)
+recording_choice = _together(
+    click.option("--build", type=int, help="Which build in a log, from 1. Default: the last."),
+    click.option("--opt-profile", type=int, help="Which optimization profile, from 0."),
+)
+
+
+def search_options(flags: Flags) -> SearchOptions:
+    names = ("search", "rules", "max_sequence_size", "max_steps")
+    return SearchOptions(**{name: flags[name] for name in names})
+
+
+def build_options(flags: Flags) -> BuildOptions:
+    shared = {name: flags[name] for name in BuildOptions.__dataclass_fields__ if name in flags}
+    return BuildOptions(**shared, weights=not flags["no_weights"], cache=not flags["no_cache"])
+
+
+def recorded(flags: Flags, suffix: str = "") -> Recording | None:
+    layer_info, profile = flags[f"layer_info{suffix}"], flags[f"profile{suffix}"]
+    if not layer_info:
+        if profile or flags["build"] is not None or flags["opt_profile"] is not None:
+            raise InputError("--profile, --build and --opt-profile need a --layer-info file.")
+        return None
+    context = click.get_current_context()
+    for name in _NEEDS_A_BUILD:
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+            flag = name.removesuffix("s").replace("_", "-")
+            raise InputError(f"--layer-info replaces the build, so --{flag} does not apply.")
+    shapes = flags["shapes"] | flags["opt_shapes"]
+    return Recording(layer_info, profile, flags["build"], flags["opt_profile"], shapes)
+
+
+def source(flags: Flags) -> BuildOptions | Recording:
+    return recorded(flags) or build_options(flags)
+
+
+def is_severe(severity: str, threshold: str | None) -> bool:
+    order = options.SEVERITIES
+    return threshold is not None and order.index(severity) <= order.index(threshold)

@@ -1,0 +1,100 @@
+"""Where a command's progress, results and errors go."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from trtregions.errors import BuildError, InputError, TrtRegionsError
+from trtregions.files import check_output, write_file
+from trtregions.options import Progress
+from trtregions.report.wording import visible
+
+if TYPE_CHECKING:
+    from trtregions.report.terminal import Terminal
+
+STANDARD_OUTPUT = "-"
+_INPUTS = (
+    "model model_option models a b regions layer_info profile layer_info_a layer_info_b profile_a "
+    "profile_b calib config"
+)
+_OUTPUTS = "json_path html csv save_layer_info output"
+
+
+def check_paths() -> None:
+    """Before any work: each output of this command is writable, distinct and no input."""
+    params = click.get_current_context().params
+    inputs = list(_paths(params.get(name) for name in _INPUTS.split()))
+    outputs = [p for p in _paths(map(params.get, _OUTPUTS.split())) if p != STANDARD_OUTPUT]
+    if len({Path(path).resolve() for path in outputs}) < len(outputs):
+        raise InputError("Two outputs have the same path. Give each its own.")
+    if any(Path(path).exists() for path in outputs):
+        inputs += _data_files(_paths(params.get(name) for name in _INPUTS.split()[:5]))
+    for path in outputs:
+        check_output(path, inputs)
+
+
+def _data_files(models: Iterable[str]) -> Iterator[str]:
+    from trtregions.graph.save import data_files_of
+
+    return (str(file) for model in models for file in data_files_of(Path(model)))
+
+
+def _paths(values: Iterable[object]) -> Iterator[str]:
+    for value in values:
+        yield from (str(item) for item in (value if isinstance(value, tuple) else [value]) if item)
+
+
+def terminal(json_path: str | None, verbose: bool = False) -> Terminal:
+    """Where standard output holds the JSON, the report goes to standard error."""
+    from trtregions.report.terminal import Terminal
+
+    return Terminal(verbose, stderr=json_path == STANDARD_OUTPUT)
+
+
+def write_json(path: str | None, data: object) -> None:
+    if path == STANDARD_OUTPUT:
+        click.echo(json.dumps(data))
+    elif path:
+        write_file(path, json.dumps(data) + "\n")
+
+
+def show_error(error: TrtRegionsError, model: str = "") -> None:
+    report = terminal(STANDARD_OUTPUT)
+    report.error(f"{model}: {error}" if model not in str(error) else str(error))
+    if isinstance(error, BuildError) and error.findings:
+        report.findings(error.findings, "Everything that blocks the parser")
+
+
+@contextmanager
+def progress() -> Iterator[Progress]:
+    """A spinner on a terminal. In a log, one line for each new step."""
+    if not sys.stderr.isatty():
+        seen: set[str] = set()
+
+        def log(step: str) -> None:
+            if step not in seen and not step.endswith(("starting", "parsing")):
+                seen.add(step)
+                click.echo(f"{visible(step)}...", err=True)
+
+        yield log
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.SpinnerColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+        bars.TimeElapsedColumn(),
+    )
+    with bars.Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("reading")
+        yield lambda step: bar.update(task, description=visible(step))

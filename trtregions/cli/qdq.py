@@ -1,0 +1,25 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import trtregions
+from trtregions.cli import flags, output
+
+
+@click.command("qdq")
+@click.argument("model", type=flags.PATH)
+@flags.sm
+@flags.fail_on
+@flags.json_output
+@flags.verbose
+@flags.config
+def command(model: str, **given: Any) -> None:
+    """List node units, quantized operators and parser blockers, without a build."""
+    output.check_paths()
+    result = trtregions.inspect_qdq(model, sm=given["sm"])
+    output.write_json(given["json_path"], result.to_dict())
+    output.terminal(given["json_path"], given["verbose"]).qdq(result)
+    if any(flags.is_severe(finding.severity, given["fail_on"]) for finding in result.findings):
+        click.get_current_context().exit(1)

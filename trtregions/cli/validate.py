@@ -1,0 +1,100 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import trtregions
+from trtregions.cli import flags, output
+from trtregions.errors import BuildError, InputError, TrtRegionsError
+from trtregions.report.wording import visible
+
+_FOR_ONE_MODEL = ("layer_info", "regions", "html", "save_layer_info")
+
+
+@click.command("validate")
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=flags.PATH)
+@flags.search
+@click.option("--regions", type=flags.PATH, help="Score another tool's regions (JSON).")
+@flags.build
+@flags.recording
+@flags.recording_choice
+@click.option("--fail-under", type=click.FloatRange(0, 1), help="Exit with 1 below this F1.")
+@flags.fail_on
+@click.option("--jobs", "-j", type=click.IntRange(1), default=1, help="Models to build at once.")
+@flags.json_output
+@flags.html_output
+@click.option("--save-layer-info", type=flags.PATH, help="Write the layers as inspector JSON.")
+@flags.verbose
+@flags.config
+def command(models: tuple[str, ...], **given: Any) -> None:
+    """Score regions against real kernels, and name the Q/DQ pairs that cost speed."""
+    output.check_paths()
+    outcomes = _one(models[0], given) if len(models) == 1 else _several(models, given)
+    report = output.terminal(given["json_path"], given["verbose"])
+    codes, documents = [0], []
+    for index, (model, outcome) in enumerate(zip(models, outcomes, strict=True)):
+        if index:
+            report.gap()
+        if isinstance(outcome, TrtRegionsError):
+            output.show_error(outcome, model if len(models) > 1 else "")
+            codes.append(outcome.exit_code)
+        else:
+            report.validation(outcome)
+            codes.append(_threshold_code(outcome, given))
+        if given["json_path"]:
+            documents.append(_document(model, outcome))
+    if documents:
+        output.write_json(given["json_path"], documents if len(models) > 1 else documents[0])
+    click.get_current_context().exit(max(codes))
+
+
+def _one(model: str, given: flags.Flags) -> list[trtregions.Validation | TrtRegionsError]:
+    source, search = flags.source(given), flags.search_options(given)
+    with output.progress() as progress:
+        try:
+            result = trtregions.validate(
+                model, source, search, regions=given["regions"], progress=progress
+            )
+        except BuildError as error:
+            return [error]
+        if given["save_layer_info"]:
+            trtregions.save_layer_info(result, given["save_layer_info"])
+        if given["html"]:
+            progress("laying out the graph")
+            trtregions.save_html(result, given["html"])
+    return [result]
+
+
+def _several(
+    models: tuple[str, ...], given: flags.Flags
+) -> list[trtregions.Validation | TrtRegionsError]:
+    for name in _FOR_ONE_MODEL:
+        if given[name]:
+            raise InputError(f"--{name.replace('_', '-')} is for one model. Run each on its own.")
+    flags.recorded(given)
+    build, search = flags.build_options(given), flags.search_options(given)
+    with output.progress() as progress:
+        return list(
+            trtregions.validate_all(models, build, search, jobs=given["jobs"], progress=progress)
+        )
+
+
+def _threshold_code(result: trtregions.Validation, given: flags.Flags) -> int:
+    missed = []
+    if given["fail_under"] is not None and not result.score.f1 >= given["fail_under"]:
+        missed.append(f"F1 {result.score.f1:.4f} is below --fail-under {given['fail_under']:g}")
+    if any(flags.is_severe(finding.severity, given["fail_on"]) for finding in result.findings):
+        missed.append(f"a finding reaches --fail-on {given['fail_on']}")
+    for reason in missed:
+        click.echo(visible(f"Failed: {result.model}: {reason}."), err=True)
+    return int(bool(missed))
+
+
+def _document(model: str, outcome: trtregions.Validation | TrtRegionsError) -> dict[str, Any]:
+    from trtregions.results import SCHEMA, plain
+
+    if not isinstance(outcome, TrtRegionsError):
+        return outcome.to_dict()
+    findings = outcome.findings if isinstance(outcome, BuildError) else ()
+    return {"schema": SCHEMA, "model": model, "error": str(outcome), "findings": plain(findings)}

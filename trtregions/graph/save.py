@@ -1,0 +1,76 @@
+"""Writes a model that was derived from a user's, with a data file of its own."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from onnx import ModelProto, TensorProto
+
+from trtregions.errors import InputError
+from trtregions.files import check_output, replacing, write_file
+from trtregions.graph import constants
+from trtregions.graph.constants import Extent
+from trtregions.graph.load import read_proto
+from trtregions.graph.model import Graph
+
+_CHUNK_BYTES = 1 << 24
+_ALIGNMENT = 4096  # as ONNX recommends, so that tensors can be mapped
+
+
+def data_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")
+
+
+def source_files(source: Graph) -> list[Path | None]:
+    return [source.path, *_data_files(source.proto, source.constants)]
+
+
+def _data_files(model: ModelProto, store: constants.Constants) -> list[Path]:
+    tensors = filter(constants.is_external, constants.stored_tensors(model.graph))
+    return [store.data_file(name) for name in {constants.extent(t).location for t in tensors}]
+
+
+def data_files_of(model: Path) -> list[Path]:
+    """Empty for a file that is no readable model, which its own reader will report."""
+    try:
+        return _data_files(read_proto(model), constants.Constants({}, model))
+    except InputError:
+        return []
+
+
+def check_destination(path: Path, source: Graph) -> None:
+    inputs = source_files(source)
+    check_output(path, inputs)
+    if len(inputs) > 1:
+        check_output(data_path(path), inputs)
+
+
+def save_model(model: ModelProto, path: Path, source: Graph) -> None:
+    """External tensors are copied from the files of `source`, a piece at a time."""
+    check_destination(path, source)
+    saved = ModelProto()
+    saved.CopyFrom(model)
+    external = list(filter(constants.is_external, constants.stored_tensors(saved.graph)))
+    for function in saved.functions:
+        attributes = (a for node in function.node for a in node.attribute)
+        external += [a.t for a in attributes if constants.is_external(a.t)]
+    if not external:
+        write_file(path, saved.SerializeToString())
+        return
+    source.constants.require(external)
+    with replacing(path) as model_scratch, replacing(data_path(path)) as data_scratch:
+        _copy_data(external, source, data_scratch, data_path(path).name)
+        model_scratch.write_bytes(saved.SerializeToString())
+
+
+def _copy_data(tensors: list[TensorProto], source: Graph, target: Path, location: str) -> None:
+    with target.open("wb") as output:
+        for tensor in tensors:
+            where = constants.extent(tensor)
+            if where.length >= _ALIGNMENT:
+                output.write(bytes(-output.tell() % _ALIGNMENT))
+            constants.set_extent(tensor, Extent(location, output.tell(), where.length))
+            with source.constants.data_file(where.location).open("rb") as data:
+                data.seek(where.offset)
+                for done in range(0, where.length, _CHUNK_BYTES):
+                    output.write(data.read(min(_CHUNK_BYTES, where.length - done)))

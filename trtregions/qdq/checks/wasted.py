@@ -1,0 +1,102 @@
+"""Operators that have Q/DQ and still compute in float."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from trtregions.graph import dtypes, ops
+from trtregions.graph.model import Node
+from trtregions.graph.quantization import COMMUTING, destinations, quantizers_of, stored_type
+from trtregions.match.kernels import Attribution
+from trtregions.qdq.checks.lookups import converters, homes
+from trtregions.qdq.findings import Site
+from trtregions.qdq.operands import (
+    is_weight_only,
+    misplaced_pair,
+    operand_fault,
+    operand_pairs,
+    output_axis,
+)
+
+_EXPLANATIONS = {
+    "activation-missing": (
+        "only one operand is quantized: the activation {tensor} has no Q/DQ",
+        "Add a per-tensor Q/DQ pair on that activation, or remove the other operand's pair.",
+    ),
+    "weight-missing": (
+        "only one operand is quantized: the weight has no Q/DQ",
+        "Quantize the weight along axis {axis}, or remove the activation's pair.",
+    ),
+    "weight-axis": (
+        "its weight's scales run along the wrong axis",
+        "Quantize the weight along its output channels, axis {axis}.",
+    ),
+    "per-channel-activation": (
+        "its activation has one scale per channel, which 8-bit kernels do not take",
+        "Give the activation one scale: the largest of them.",
+    ),
+    "wrong-side": (
+        "its activation's pair is on the wrong side of {maker}",
+        "Move the pair after {maker}, directly ahead of the operator.",
+    ),
+    "mixed-types": (
+        "its operands are quantized to different types",
+        "Quantize both operands to one type.",
+    ),
+    "no-kernel": (
+        "the compiler chose no 8-bit kernel for this {op}, although both operands are quantized",
+        "Remove both pairs and leave it in float.",
+    ),
+}
+
+
+def wasted_operators(attribution: Attribution) -> Iterator[Node]:
+    graph = attribution.graph
+    for node in graph.order:
+        if node.op not in ops.MATRIX or attribution.precision_of(node) not in dtypes.FLOAT:
+            continue
+        pairs = [pair for pair in operand_pairs(graph, node) if pair]
+        # A float operator may read a pair that is there for its quantized sibling.
+        borrowed = (
+            len(pairs) == 1
+            and pairs[0].dq.id in graph.working
+            and any(
+                user.op in ops.MATRIX and attribution.is_low_precision(user)
+                for user in destinations(graph, pairs[0].dq.output, COMMUTING)
+            )
+        )
+        if pairs and node.id in graph.working and not borrowed and not is_weight_only(graph, node):
+            yield node
+
+
+def wasted_qdq(attribution: Attribution) -> Iterator[Site]:
+    graph = attribution.graph
+    for node in wasted_operators(attribution):
+        pairs = [pair for pair in operand_pairs(graph, node) if pair]
+        kinds = {(stored_type(graph, pair.dq) or "int8").removeprefix("u") for pair in pairs}
+        faults = [(fault, i) for i in (0, 1) if (fault := operand_fault(graph, node, i))]
+        cause, position = (
+            faults[0] if faults else ("mixed-types" if len(kinds) > 1 else "no-kernel", 0)
+        )
+        tensor = node.input(position)
+        if cause == "wrong-side" and (stray := misplaced_pair(graph, tensor)):
+            pairs.insert(0, stray)
+        maker = graph.producers.get(tensor)
+        words = {
+            "tensor": tensor,
+            "axis": output_axis(graph, node, position),
+            "maker": maker.name if maker else "",
+            "op": node.op,
+        }
+        why, fix = (text.format(**words) for text in _EXPLANATIONS[cause])
+        qdq = [member for pair in pairs for member in pair.nodes]
+        requantizers = quantizers_of(graph, node.output, ops.ACTIVATION | ops.CAST)
+        yield Site(
+            "wasted-qdq",
+            cause,
+            f"{node.name} has Q/DQ but computes in {attribution.precision_of(node)}: {why}.",
+            fix,
+            [node],
+            qdq,
+            [*homes(attribution, [node]), *converters(attribution, qdq + requantizers)],
+        )

@@ -1,0 +1,157 @@
+"""Runs models on the user's data with onnxruntime, for value ranges and output similarity."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+import onnx
+from onnx import ModelProto, TensorProto
+
+from trtregions.errors import InputError
+from trtregions.files import PathLike
+from trtregions.graph import constants, dtypes
+from trtregions.graph.constants import Array
+from trtregions.graph.model import Graph
+from trtregions.graph.shapes import Shape
+
+CalibrationData = PathLike | Mapping[str, Array]
+_Batch = dict[str, Array]
+
+
+class Calibration:
+    def __init__(self, data: CalibrationData, original: Graph) -> None:
+        self._batches = _batches(data if isinstance(data, Mapping) else _read_npz(data), original)
+        self._largest: dict[str, float] = {}
+        self._expected = list(self._run(original, []))
+
+    def measure(self, graph: Graph, tensors: Iterable[str]) -> None:
+        """Find each tensor's largest magnitude over all the data, in one pass."""
+        wanted = sorted(set(tensors) - set(self._largest))
+        if wanted:
+            peaks = np.array(list(self._run(graph, wanted)), np.float64).max(axis=0)
+            self._largest.update(zip(wanted, peaks.tolist(), strict=True))
+
+    def largest(self, tensor: str) -> float | None:
+        """None for a tensor that the data leaves at zero, or drives out of range."""
+        value = self._largest.get(tensor, 0.0)
+        return value if 0 < value < np.inf else None
+
+    def similarity(self, graph: Graph) -> float:
+        """Cosine similarity to the original's outputs: the mean over batches of the worst output."""
+        runs = zip(self._expected, self._run(graph, []), strict=True)
+        return float(np.mean([min(map(_cosine, before, after)) for before, after in runs]))
+
+    def _run(self, graph: Graph, probes: list[str]) -> Iterator[list[Array]]:
+        import onnxruntime
+
+        model = _with_probes(graph.proto, probes)
+        options = onnxruntime.SessionOptions()
+        # Its optimizer would move and fuse Q/DQ, and so run another placement than ours.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 4
+        external = list(filter(constants.is_external, constants.stored_tensors(model.graph)))
+        if folder := graph.constants.resolve_locations(external):
+            key = "session.model_external_initializers_file_folder_path"
+            options.add_session_config_entry(key, str(folder))
+        try:
+            session = onnxruntime.InferenceSession(
+                model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+            )
+            for batch in self._batches:
+                outputs = session.run(None, batch)
+                yield outputs[len(graph.outputs) :] if probes else outputs
+        except Exception as error:  # onnxruntime's errors have no common base class.
+            raise InputError(
+                f"onnxruntime cannot run {graph.label} on the calibration data: {error}\n"
+                "Check the data, or leave out --calib for the edits that need none."
+            ) from None
+
+
+def _cosine(expected: Array, actual: Array) -> float:
+    a, b = (np.asarray(array, np.float64).ravel() for array in (expected, actual))
+    if a.shape != b.shape:
+        return 0.0
+    if np.array_equal(a, b, equal_nan=True):
+        return 1.0
+    finite = np.isfinite(a)
+    with np.errstate(all="ignore"):
+        cosine = a[finite] @ b[finite] / (np.linalg.norm(a[finite]) * np.linalg.norm(b[finite]))
+    return float(cosine) if np.isfinite(cosine) else 0.0
+
+
+def _with_probes(source: ModelProto, tensors: list[str]) -> ModelProto:
+    """Reducing inside the graph keeps whole activations out of memory."""
+    model = ModelProto()
+    model.CopyFrom(source)
+    for index, tensor in enumerate(tensors):
+        wide, magnitude, peak = (f"trtregions_probe_{index}_{step}" for step in range(3))
+        model.graph.node.extend(
+            [
+                onnx.helper.make_node("Cast", [tensor], [wide], to=TensorProto.FLOAT),
+                onnx.helper.make_node("Abs", [wide], [magnitude]),
+                onnx.helper.make_node("ReduceMax", [magnitude], [peak], keepdims=0),
+            ]
+        )
+        model.graph.output.append(onnx.helper.make_tensor_value_info(peak, TensorProto.FLOAT, []))
+    return model
+
+
+def _read_npz(path: PathLike) -> dict[str, Array]:
+    try:
+        with np.lib.npyio.NpzFile(path) as archive:
+            return {name: np.asarray(archive[name]) for name in archive.files}
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(
+            f"Cannot read the calibration data {path}: {error}. Write it with "
+            "numpy.savez(path, INPUT_NAME=array), with samples along the first axis."
+        ) from None
+
+
+def _batches(arrays: Mapping[str, Array], graph: Graph) -> list[_Batch]:
+    if len(arrays) == len(graph.inputs) == 1:
+        arrays = dict(zip(graph.inputs, arrays.values(), strict=True))
+    if missing := [name for name in graph.inputs if name not in arrays]:
+        raise InputError(
+            f"The calibration data has no array for the input {', '.join(missing)}. "
+            f"It has: {', '.join(arrays) or 'nothing'}."
+        )
+    columns = {}
+    for name, declared in graph.inputs.items():
+        array = np.asarray(arrays[name])
+        if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+            raise InputError(f"The calibration data for {name} must hold finite numbers only.")
+        code = dtypes.TO_ONNX[declared.dtype or "fp32"]
+        typed = array.astype(onnx.helper.tensor_dtype_to_np_dtype(code))
+        columns[name] = _split(name, typed, declared.shape)
+    count = max(map(len, columns.values()))
+    if any(len(column) not in (1, count) for column in columns.values()):
+        sizes = ", ".join(f"{len(column)} for {name}" for name, column in columns.items())
+        raise InputError(f"The calibration data has unequal numbers of batches: {sizes}.")
+    return [
+        {name: column[i % len(column)] for name, column in columns.items()} for i in range(count)
+    ]
+
+
+def _split(name: str, array: Array, shape: Shape | None) -> list[Array]:
+    """Samples lie along the batch axis, or along one more axis ahead of it."""
+    batches = [array]
+    if shape is not None and array.ndim == len(shape) + 1:
+        batches = [np.asarray(batch) for batch in array]
+    elif shape and array.ndim == len(shape):
+        size = shape[0] or 1
+        batches = [array[i : i + size] for i in range(0, len(array) - size + 1, size)]
+    if not batches or (
+        shape is not None
+        and (
+            batches[0].ndim != len(shape)
+            or any(b not in (None, a) for a, b in zip(batches[0].shape, shape, strict=True))
+        )
+    ):
+        raise InputError(
+            f"The calibration data for {name} has the shape {array.shape}, and the input has "
+            f"{shape}. Stack samples of that shape along the first axis."
+        )
+    return batches

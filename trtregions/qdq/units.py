@@ -1,0 +1,133 @@
+"""Node units and fake-quantized operators, from the graph alone."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtregions.graph import ops
+from trtregions.graph.model import Graph, Node
+from trtregions.graph.quantization import pair_before, parameter, quantizers_of, stored_type
+
+INTEGER_RANGES = {
+    "int8": (-128, 127),
+    "uint8": (0, 255),
+    "int16": (-32768, 32767),
+    "uint16": (0, 65535),
+}
+
+
+@dataclass(frozen=True)
+class Unit:
+    target: str
+    op: str
+    dq: tuple[str, ...]
+    q: tuple[str, ...]
+    redundant: str | None  # a Relu or Clip that the Q's own saturation already does
+    schemes: tuple[str, ...]  # of each DQ, such as "int8 per-channel"
+
+
+@dataclass(frozen=True)
+class OperatorCount:
+    op: str
+    quantized: int  # between a DQ and a Q
+    unquantized: int
+    fed_by_dq: int  # every operand comes from a DQ
+
+
+def node_units(graph: Graph) -> list[Unit]:
+    units = []
+    for node in _operators(graph):
+        pairs = [pair_before(graph, tensor, ops.CAST) for tensor in node.inputs]
+        dqs = {pair.dq.id: pair.dq for pair in pairs if pair}
+        if not dqs:
+            continue
+        redundant = _redundant_activation(graph, node)
+        quantizers = [q for t in (redundant or node).outputs for q in quantizers_of(graph, t)]
+        units.append(
+            Unit(
+                node.name,
+                node.op,
+                tuple(dq.name for dq in dqs.values()),
+                tuple(q.name for q in quantizers),
+                redundant.name if redundant else None,
+                tuple(scheme(graph, dq) for dq in dqs.values()),
+            )
+        )
+    return units
+
+
+def scheme(graph: Graph, dq: Node) -> str:
+    kind = stored_type(graph, dq) or "unknown"
+    if block := dq.attrs.get("block_size"):
+        return f"{'nvfp4' if kind == 'fp4' and block == 16 else kind} blocks of {block}"
+    return f"{kind} per-{'tensor' if graph.size(dq.input(1)) in (1, None) else 'channel'}"
+
+
+def operator_counts(graph: Graph) -> list[OperatorCount]:
+    after_dq: set[int] = set()
+    before_q: set[int] = set()
+    for node in graph.order:
+        if node.op in ops.DEQUANTIZE or (
+            node.op not in ops.QUANTIZE | ops.READS_ONLY_SHAPE
+            and any(parent.id in after_dq for parent in graph.parents(node))
+        ):
+            after_dq.add(node.id)
+    for node in reversed(graph.order):
+        if node.op in ops.QUANTIZE or (
+            node.op not in ops.DEQUANTIZE | ops.READS_ONLY_SHAPE
+            and any(child.id in before_q for child in graph.children(node))
+        ):
+            before_q.add(node.id)
+    operators = _operators(graph)
+    total = Counter(node.op for node in operators)
+    between = Counter(n.op for n in operators if n.id in after_dq and n.id in before_q)
+    fed = Counter(node.op for node in operators if _is_fed_by_dq(graph, node))
+    return [
+        OperatorCount(op, between[op], n - between[op], fed[op]) for op, n in total.most_common()
+    ]
+
+
+def _operators(graph: Graph) -> list[Node]:
+    def wraps_qdq(node: Node) -> bool:
+        return any(n.op in ops.QDQ for n in (*graph.parents(node), *graph.children(node)))
+
+    return [
+        node
+        for node in graph.order
+        if node.id in graph.working
+        and node.op not in ops.QDQ
+        and not (node.op in ops.CAST and wraps_qdq(node))
+    ]
+
+
+def _is_fed_by_dq(graph: Graph, node: Node) -> bool:
+    operands = node.inputs[:2] if node.op in ops.MATRIX else graph.activations(node)
+    return all(pair_before(graph, tensor) for tensor in operands)
+
+
+def _redundant_activation(graph: Graph, node: Node) -> Node | None:
+    """onnxruntime's rule. With a zero point of 0, signed INT8 never makes a Relu redundant."""
+    clip = graph.sole_user(node.output)
+    q = graph.sole_user(clip.output) if clip and clip.op in ("Relu", "Clip") else None
+    if not clip or not q or q.op != "QuantizeLinear":
+        return None
+    scale = parameter(graph, q, 1)
+    zero = parameter(graph, q, 2) if q.input(2) else np.array(0)
+    limits = INTEGER_RANGES.get(stored_type(graph, q) or "")
+    if scale is None or zero is None or not limits or scale.ndim or zero.ndim:
+        return None
+    if scale.dtype != np.float32 or not scale > 0:
+        return None
+    if clip.op == "Relu":
+        return clip if int(zero) == limits[0] else None
+    bounds = []
+    for position, name, unbounded in ((1, "min", -np.inf), (2, "max", np.inf)):
+        given = clip.input(position)
+        bound = parameter(graph, clip, position) if given else clip.attrs.get(name, unbounded)
+        if bound is None or np.size(bound) != 1:
+            return None
+        bounds.append(np.rint(np.asarray(bound, np.float64).item() / float(scale)) + int(zero))
+    return clip if bounds[0] <= limits[0] and bounds[1] >= limits[1] else None

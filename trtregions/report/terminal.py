@@ -1,0 +1,268 @@
+"""Terminal reports. Every string goes through `Text`, so a name is never read as markup."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from trtregions.report import wording
+from trtregions.report.wording import count, listing
+
+if TYPE_CHECKING:
+    from trtregions.engine.layers import Evidence
+    from trtregions.qdq.findings import Finding
+    from trtregions.qdq.tuning.search import KeptEdit
+    from trtregions.results import Comparison, Coverage, KernelInfo, QdqReport, Tuning, Validation
+
+_T = TypeVar("_T")
+_SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_SKIP_REASONS = {
+    "needs-calib": "need a new scale; --calib data.npz would allow them",
+    "no-range": "need the range of a tensor that the calibration data leaves at zero or infinite",
+    "similarity": "would bring the outputs below --min-similarity",
+    "protected": "touch nodes that --keep protects or that lie inside a function",
+    "build-failed": "made the build fail",
+    "budget": "were not tried; raise --max-builds",
+}
+
+
+class Terminal:
+    def __init__(self, verbose: bool = False, stderr: bool = False) -> None:
+        self._console = Console(stderr=stderr, highlight=False, soft_wrap=True)
+        self._verbose = verbose
+
+    def validation(self, result: Validation) -> None:
+        score = result.score
+        self._line((result.model, "bold"))
+        self._evidence(result.evidence)
+        search = f"{result.search} regions" + (f", {result.rules} rules" if result.rules else "")
+        self._field(
+            "Score",
+            (f"F1 {score.f1:.3f}", "bold"),
+            f" at coverage {score.coverage:.3f} (precision {score.precision:.3f}, "
+            f"recall {score.recall:.3f}; {search})",
+        )
+        self._field(
+            "Kernels",
+            f"{len(result.kernels):,}; of the {score.kernels_scored:,} with scored nodes, "
+            f"{score.kernels_exact:,} exact and {score.kernels_split:,} split",
+        )
+        ran_in = Counter(
+            node.precision or "unknown"
+            for node in result.nodes
+            if node.op in ("Conv", "ConvTranspose", "MatMul", "Gemm") and node.fate != "folded"
+        )
+        if ran_in:
+            self._field("Products", ", ".join(f"{n} in {kind}" for kind, n in ran_in.most_common()))
+        if result.latency:
+            self._field("Latency", wording.latency(result.latency))
+        unseen = Counter(node.fate for node in result.nodes if node.fate in ("opaque", "unknown"))
+        if unseen:
+            kinds = " and ".join(f"{n} {fate}" for fate, n in unseen.items())
+            self._field("Note", (f"The score leaves out {kinds} nodes.", "yellow"))
+        if result.evidence.compiler == "rtx" and "int8" in ran_in:
+            self._field("Note", "RTX requantizes in a second kernel, which classic TensorRT fuses.")
+
+        if result.mismatches:
+            self._heading("Worst mismatches")
+            for found in self._first(result.mismatches, 3):
+                self._line(f"  {found.count}x ", wording.mismatch(found))
+                names = listing([part[0] for part in found.parts], 2, " | ")
+                self._line(
+                    (
+                        f"     region {found.regions[0]}: {names}"
+                        if found.regions
+                        else f"     {names}",
+                        "dim",
+                    )
+                )
+            self._rest(result.mismatches, 3)
+        self.findings(result.findings, "Findings", 3)
+
+    def findings(self, findings: Sequence[Finding], title: str, most: int = 100) -> None:
+        self._heading(title if findings else f"{title}: none")
+        for finding in self._first(findings, most):
+            label = f"  {finding.severity} {finding.code}"
+            self._line((label, _SEVERITY_STYLES[finding.severity]), f" ({wording.cost(finding)})")
+            self._line(f"    {finding.message}")
+            if finding.qdq and finding.severity != "error":
+                self._line((f"    Q/DQ: {listing(finding.qdq, 1)}", "dim"))
+            if self._verbose:
+                self._line((f"    Nodes: {', '.join(finding.nodes)}", "dim"))
+            self._line(("    Fix: ", "green"), finding.fix)
+        self._rest(findings, most)
+
+    def qdq(self, result: QdqReport) -> None:
+        self._line((result.model, "bold"))
+        schemes = ", ".join(f"{n} {scheme}" for scheme, n in result.schemes.items())
+        self._field("DQ nodes", schemes or "none: the model has no Q/DQ")
+        redundant = sum(unit.redundant is not None for unit in result.units)
+        self._field(
+            "Units",
+            f"{len(result.units):,}"
+            + (
+                f"; in {redundant}, the Q's own range does what a Relu or Clip does"
+                if redundant
+                else ""
+            ),
+        )
+        if result.schemes:
+            rows = [
+                [c.op, str(c.quantized), str(c.unquantized), str(c.fed_by_dq)]
+                for c in result.operators
+            ]
+            self._table(["Operator", "Between DQ and Q", "Not", "All operands from DQ"], rows)
+        for unit in result.units if self._verbose else ():
+            tail = f" (redundant: {unit.redundant})" if unit.redundant else ""
+            self._line(
+                f"  {', '.join(unit.dq)} -> {unit.target} -> {', '.join(unit.q) or 'float'}{tail}"
+            )
+        self.findings(result.findings, "Parser blockers")
+
+    def coverage(self, result: Coverage) -> None:
+        self._line((result.model, "bold"))
+        self._evidence(result.evidence)
+        total = result.total
+        self._field("Kernels", f"{result.kernels:,}")
+        self._field("Nodes", f"{total.fused:,} fused, {total.alone:,} unfused, of {total.total:,}")
+        rows = [[str(cell) for cell in vars(row).values()] for row in (*result.operators, total)]
+        self._table(
+            ["Operator", "Total", "Fused", "Alone", "No kernel", "Unknown", "Low precision"], rows
+        )
+
+    def comparison(self, result: Comparison) -> None:
+        self._line((wording.VERDICTS[result.verdict] + ". ", "bold"), result.reason)
+        self._field("A", result.a)
+        self._field("B", result.b)
+        self._evidence(result.evidence)
+        if result.evidence_b.file:
+            self._evidence(result.evidence_b)
+        self._table(["", "A", "B"], wording.signal_rows(result.signals["a"], result.signals["b"]))
+        if result.precisions:
+            self._heading(f"Precision changes ({len(result.precisions)})")
+            for change in self._first(result.precisions, 4):
+                self._line(f"  {change.a} -> {change.b}  {change.node}")
+            self._rest(result.precisions, 4)
+        self._kernels("Kernels only in A", result.kernels_lost)
+        self._kernels("Kernels only in B", result.kernels_gained)
+
+    def tuning(self, result: Tuning) -> None:
+        outcome = f"Kept {count(len(result.edits), 'edit')}" if result.edits else "Nothing helped"
+        unchanged = "" if result.edits else ", with the placement unchanged"
+        self._line(
+            (outcome, "bold"),
+            f" in {count(result.builds, 'build')}. Wrote {result.output}{unchanged}.",
+        )
+        self._evidence(result.evidence)
+        if not result.timed:
+            self._field(
+                "Timing", "nothing was timed; only edits that clearly improve the plan were kept"
+            )
+        elif result.fp16_verdict:
+            relation = {"a": "faster than", "b": "slower than"}.get(
+                result.fp16_verdict, "as fast as"
+            )
+            self._field("Timing", f"the tuned model is {relation} the FP16 model without Q/DQ")
+        else:
+            self._field(
+                "Timing", "measured, but there is no build of the FP16 model to compare with"
+            )
+        closeness = "not checked; --calib would check them"
+        if result.similarity is not None:
+            closeness = f"cosine similarity {result.similarity:.5f} to the original's"
+        self._field("Outputs", closeness)
+        named = {
+            "Before": result.before,
+            "Repaired": result.repaired,
+            "After": result.after,
+            "FP16": result.fp16,
+        }
+        columns = {name: signals for name, signals in named.items() if signals}
+        self._table(["", *columns], wording.signal_rows(*columns.values()))
+        if result.edits:
+            self._heading("Edits")
+        for edit in result.edits:
+            self._line((f"  {edit.kind}", "bold green"), f" ({_effect(edit)})")
+            self._line(f"    {edit.reason}")
+        for why, number in Counter(edit.why for edit in result.skipped).items():
+            self._heading(f"Skipped {count(number, 'edit')} that {_SKIP_REASONS[why]}")
+            group = [edit for edit in result.skipped if edit.why == why]
+            for skipped in self._first(group, 3):
+                self._line(f"  {skipped.kind}: {skipped.reason}")
+            self._rest(group, 3)
+
+    def error(self, message: str) -> None:
+        first, *rest = message.split("\n")
+        self._line(("Error: ", "bold red"), first)
+        for line in rest:
+            self._line(line)
+
+    def gap(self) -> None:
+        self._console.print()
+
+    def _kernels(self, title: str, kernels: Sequence[KernelInfo]) -> None:
+        if kernels:
+            self._heading(f"{title} ({len(kernels)})")
+            costliest = sorted(kernels, key=lambda k: (k.ms or 0, k.bytes or 0), reverse=True)
+            for kernel in self._first(costliest, 4):
+                cost = f"{kernel.ms:.3g} ms" if kernel.ms else wording.size(kernel.bytes or 0)
+                what = listing(kernel.nodes, 2) or kernel.name
+                self._line(f"  {kernel.precision or '?':<5}{cost:>11}  {what}")
+            self._rest(kernels, 4)
+
+    def _evidence(self, evidence: Evidence) -> None:
+        self._field(
+            "Evidence", (wording.evidence(evidence), "bold red" if evidence.is_mock else "")
+        )
+        for note in evidence.notes:
+            self._field("Note", note)
+
+    def _table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        table = Table(box=None, pad_edge=False)
+        for index, title in enumerate(header):
+            table.add_column(title, justify="right" if index else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*(Text(wording.visible(cell)) for cell in row))
+        self.gap()
+        self._console.print(table, soft_wrap=False)
+
+    def _first(self, items: Sequence[_T], most: int) -> Sequence[_T]:
+        return items if self._verbose else items[:most]
+
+    def _rest(self, items: Sequence[object], most: int) -> None:
+        if len(items) > most and not self._verbose:
+            self._line((f"  {len(items) - most} more: see --verbose or --json.", "dim"))
+
+    def _heading(self, title: str) -> None:
+        self.gap()
+        self._line((title, "bold"))
+
+    def _field(self, label: str, *parts: str | tuple[str, str]) -> None:
+        self._line((f"{label:<10}", "dim"), *parts)
+
+    def _line(self, *parts: str | tuple[str, str]) -> None:
+        styled = ((part, "") if isinstance(part, str) else part for part in parts)
+        self._console.print(Text.assemble(*((wording.visible(t), style) for t, style in styled)))
+
+
+def _effect(edit: KeptEdit) -> str:
+    if edit.effect is None:
+        return f"{count(len(edit.nodes), 'node')}; needed to build"
+    before, after = edit.effect
+    changes = {
+        "kernels": after.kernels - before.kernels,
+        "8-bit operators": after.low_precision_ops - before.low_precision_ops,
+        "wasted Q/DQ": after.wasted_qdq - before.wasted_qdq,
+        "fused attention": after.attention_fused - before.attention_fused,
+    }
+    parts = [f"{change:+d} {name}" for name, change in changes.items() if change]
+    if moved := (after.bytes or 0) - (before.bytes or 0):
+        parts.append(f"{'+' if moved > 0 else '-'}{wording.size(abs(moved))}")
+    if before.kernel_ms is not None and after.kernel_ms is not None:
+        parts.append(f"{after.kernel_ms - before.kernel_ms:+.3g} ms")
+    return ", ".join(parts) or "no change of its own"

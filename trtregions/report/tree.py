@@ -1,0 +1,50 @@
+"""The text of `inspect`. It can run to thousands of lines, so it is plain text, not rich."""
+
+from __future__ import annotations
+
+from trtregions.report import wording
+from trtregions.results import Inspection
+
+_BAR_WIDTH = 40
+
+
+def inspection_text(result: Inspection, include_all: bool, verbose: bool) -> str:
+    op_of = {node.name: node.op for node in result.nodes}
+    rules = f", {result.rules} rules" if result.rules else ""
+    lines = [f"{result.model}: {result.search} search{rules}", ""]
+    for region in result.regions:
+        if not (include_all or region.quantizable):
+            continue
+        indent = "" if region.parent is None else "    "
+        line = f"{indent}{region.kind} {region.id}  [{region.pattern}]  {wording.count(len(region.nodes), 'node')}"
+        if region.kind == "leaf":
+            kinds = [
+                op_of[name].replace("DequantizeLinear", "DQ").replace("QuantizeLinear", "Q")
+                for name in region.nodes
+            ]
+            line += f": {wording.listing(kinds, 12, ' ')}"
+        lines.append(line + (f"  ({', '.join(region.rules)})" if region.rules else ""))
+        if verbose:
+            lines.append(f"{indent}    inputs: {', '.join(region.inputs)}")
+            lines.append(f"{indent}    outputs: {', '.join(region.outputs)}")
+            if region.kind == "leaf":
+                lines += [f"{indent}    - {name} ({op_of[name]})" for name in region.nodes]
+
+    summary = result.summary
+    lines += [
+        "",
+        f"Regions    {summary.leaves} leaf, {summary.composites} composite; "
+        f"{wording.count(summary.patterns, 'leaf pattern')}",
+        f"Coverage   {summary.coverage:.1%} of {summary.working_nodes:,} working nodes "
+        f"({summary.nodes:,} in all)",
+        f"Leaf size  min {summary.min_size}, max {summary.max_size}, mean {summary.mean_size:.1f}",
+    ]
+    tallest = max(summary.histogram.values(), default=1)
+    for size, leaves in summary.histogram.items():
+        lines.append(f"{size:>9}  {'#' * -(-leaves * _BAR_WIDTH // tallest)} {leaves}")
+    if summary.hidden:
+        lines.append(
+            f"Hidden: {wording.count(summary.hidden, 'region')} without a quantizable operator. "
+            "--include-all-regions shows them."
+        )
+    return "\n".join(map(wording.visible, lines))
