@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from trtregions.qdq.compare import PrecisionChange
     from trtregions.qdq.findings import Finding
     from trtregions.qdq.signals import Signals
-    from trtregions.qdq.tuning.search import KeptEdit, SkippedEdit
+    from trtregions.qdq.tuning.accuracy import Closeness
+    from trtregions.qdq.tuning.versions import KeptEdit, SkippedEdit
     from trtregions.qdq.units import OperatorCount, Unit
     from trtregions.regions.model import Region
 
@@ -66,6 +67,7 @@ class KernelInfo:
     precision: str | None
     ms: float | None
     bytes: int | None
+    ops: Sequence[str]  # of `nodes`
 
 
 @dataclass(frozen=True)
@@ -182,4 +184,5 @@ class Tuning(_Result):
     after: Signals
     fp16: Signals | None  # of the model without Q/DQ, in timed runs
     fp16_verdict: str | None  # a is the tuned model, b the FP16 one
-    similarity: float | None
+    similarity: float | None  # to the original, on the calibration data
+    closeness: Closeness | None

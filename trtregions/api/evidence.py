@@ -55,4 +55,5 @@ def describe_kernel(graph: Graph, kernel: Kernel) -> KernelInfo:
         kernel.precision,
         layer.ms,
         kernel.bytes if layer.type else None,
+        [graph.nodes[i].op for i in kernel.nodes],
     )

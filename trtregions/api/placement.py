@@ -56,7 +56,7 @@ def compare(
     else:
         raise InputError("Recorded layer info needs both models. Give B's ONNX file too.")
     require_one_model(first, second)
-    sides = [attribution_of(g, s, progress) for g, s in zip((first, second), sources, strict=True)]
+    sides = [attribution_of(g, sources[i], progress) for i, g in enumerate((first, second))]
     found = difference(*sides)
     return Comparison(
         a=first.label,

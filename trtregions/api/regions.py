@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from trtregions.options import BuildOptions, SearchOptions, Shapes
 from trtregions.errors import InputError
 from trtregions.files import PathLike
 from trtregions.graph import ops
 from trtregions.graph.load import ModelLike, load_graph
 from trtregions.graph.model import Graph
+from trtregions.options import BuildOptions, SearchOptions, Shapes
 from trtregions.regions.model import Region
 from trtregions.results import Inspection, NodeInfo, RegionInfo, RegionSummary
 

@@ -21,9 +21,11 @@ from trtregions.graph.save import check_destination, save_model, source_files
 from trtregions.options import BuildOptions, Progress
 from trtregions.qdq.float_baseline import float_baseline
 from trtregions.qdq.signals import Meter, Signals, judge
+from trtregions.qdq.tuning.accuracy import AccuracyGuard
 from trtregions.qdq.tuning.calibration import Calibration, CalibrationData
 from trtregions.qdq.tuning.journal import Journal
-from trtregions.qdq.tuning.search import Tuner, Version
+from trtregions.qdq.tuning.search import Tuner
+from trtregions.qdq.tuning.versions import Version
 from trtregions.results import Tuning
 
 
@@ -35,11 +37,12 @@ def tune(
     calib: CalibrationData | None = None,
     keep: Sequence[str] = (),
     max_builds: int = 30,
-    min_similarity: float = 0.99,
+    min_similarity: float | None = None,
     progress: Progress | None = None,
 ) -> Tuning:
     """Repair and improve a quantized model, keeping only edits that a rebuild shows to help.
 
+    `min_similarity` defaults to 0.99, or less where the model's own quantization error is larger.
     Progress is stored beside `output` until the run ends, so the same call resumes it.
     """
     options, say, target = build or BuildOptions(), progress or evidence.silent, Path(output)
@@ -52,48 +55,56 @@ def tune(
     require_shapes(graph, ranges)
     graph = graph.with_input_shapes(optimal_shapes(ranges))
 
-    say("running the original model")
-    calibration = None if calib is None else Calibration(calib, graph)
+    original = Version(proto, graph)
+    locked = original.locked_nodes([keep] if isinstance(keep, str) else keep)
+    repaired, repairs = original.repaired(locked)
+    guard = None
+    if calib is not None:
+        say("running the original model")
+        guard = _guard(Calibration(calib, graph), repaired.graph, min_similarity, bool(repairs))
+    elif min_similarity is not None:
+        raise InputError("--min-similarity needs data to run the model on. Give --calib too.")
+
     data_files = [(str(f), f.stat().st_mtime_ns) for f in source_files(graph)[1:] if f]
     settings = dataclasses.replace(options, timeout=1.0, cache=True)
     identity = cache_key(__version__, settings, compiler_identity(options), sorted(data_files))
     journal = Journal(target.with_name(f"{target.name}.tune-state.json"), identity)
     closing_builds = int(options.time and max_builds > 1)
     tuner = Tuner(
-        Version(proto, graph),
+        repaired,
         lambda candidate, step: evidence.build(candidate, options, step),
         journal,
-        calibration,
-        keep=[keep] if isinstance(keep, str) else keep,
+        guard,
+        locked=locked,
         max_builds=max_builds - closing_builds,
-        min_similarity=min_similarity,
         progress=say,
     )
-    tuner.repair()
-    was_repaired = bool(tuner.kept)
-    start = tuner.measure(
-        tuner.current.graph, "the repaired model" if was_repaired else "the model"
-    )
-    end = tuner.search(start)
+    start = tuner.measure(tuner.current.graph, "the repaired model" if repairs else "the model")
+    is_quantized = any(node.op in ops.QDQ for node in graph.nodes)
+    end = tuner.search(start) if is_quantized else start
+    notes = () if is_quantized else ("The model has no Q/DQ to tune. Quantize it first.",)
     first, after = Meter(start).whole(), Meter(end).whole()
-    fp16 = _time_fp16(tuner, graph) if closing_builds else None
-    similarity = calibration.similarity(tuner.current.graph) if calibration else None
+    fp16 = _time_fp16(tuner, repaired.graph) if closing_builds and is_quantized else None
+    closeness = guard.closeness(tuner.current.graph) if guard else None
     save_model(tuner.current.model, target, graph)
     journal.close()
     return Tuning(
         model=graph.label,
         output=str(target),
-        evidence=dataclasses.replace(end.plan.evidence, cached=False),
+        evidence=dataclasses.replace(
+            end.plan.evidence, cached=False, notes=end.plan.evidence.notes + notes
+        ),
         timed=options.time,
         builds=tuner.builds,
-        edits=tuner.kept,
+        edits=repairs + tuner.kept,
         skipped=tuner.still_skipped(),
-        before=None if was_repaired else first,
-        repaired=first if was_repaired else None,
+        before=None if repairs else first,
+        repaired=first if repairs else None,
         after=after,
         fp16=fp16,
         fp16_verdict=judge(after, fp16).winner if fp16 else None,
-        similarity=similarity,
+        similarity=closeness.to_original if closeness else None,
+        closeness=closeness,
     )
 
 
@@ -102,12 +113,21 @@ def _check_request(graph: Graph, options: BuildOptions, max_builds: int) -> None
         raise InputError("--max-builds must be at least 1.")
     if not options.weights:
         raise InputError("tune takes scales from the weights, so it has no --no-weights.")
-    if not any(node.op in ops.QDQ or "Quantize" in node.op for node in graph.nodes):
-        raise InputError(
-            f"{graph.label} has no Q/DQ nodes. Quantize it first, with Model-Optimizer or "
-            "onnxruntime; tune improves a placement and does not make one."
-        )
     graph.constants.require(constants.stored_tensors(graph.proto.graph))
+
+
+def _guard(
+    calibration: Calibration, repaired: Graph, limit: float | None, has_repairs: bool
+) -> AccuracyGuard:
+    guard = AccuracyGuard(calibration, repaired, limit)
+    # Repairs are not optional, so only a limit that the user set can refuse them.
+    if has_repairs and limit is not None and not guard.allows(repaired):
+        raise InputError(
+            "The repairs that TensorRT needs bring the outputs' similarity to "
+            f"{calibration.similarity(repaired):.4f}, below --min-similarity {limit:g}. "
+            "Lower that limit, or quantize the float model symmetrically."
+        )
+    return guard
 
 
 def _time_fp16(tuner: Tuner, original: Graph) -> Signals | None:

@@ -16,9 +16,8 @@ from trtregions.cli import flags, output
 @click.option(
     "--min-similarity",
     type=click.FloatRange(-1, 1),
-    default=0.99,
-    show_default=True,
-    help="With --calib: the least cosine similarity to the original's outputs.",
+    help="With --calib: the least cosine similarity to the original's outputs. "
+    "Default: 0.99, or less for a model that is itself further from its float version.",
 )
 @click.option("--keep", multiple=True, metavar="PATTERN", help="Leave nodes with such names alone.")
 @flags.build

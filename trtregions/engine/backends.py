@@ -18,13 +18,13 @@ from trtregions.engine.job import Job
 from trtregions.engine.layer_info import make_plan
 from trtregions.engine.layers import Evidence, Latency, Plan
 from trtregions.engine.mock import simulate
-from trtregions.options import DEFAULT_SM, RTX_TARGETS, BuildOptions, Progress
 from trtregions.engine.profiles import with_times
 from trtregions.engine.staging import StagedModel
 from trtregions.errors import BackendError, InputError
 from trtregions.files import check_output
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
+from trtregions.options import DEFAULT_SM, RTX_TARGETS, BuildOptions, Progress
 
 _MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 

@@ -7,10 +7,10 @@ import shlex
 from typing import NamedTuple
 
 from trtregions.engine.layers import Plan
-from trtregions.options import BuildOptions, Shapes
 from trtregions.errors import InputError
 from trtregions.graph.model import Graph
 from trtregions.graph.shapes import Shape
+from trtregions.options import BuildOptions, Shapes
 
 Dims = tuple[int, ...]
 

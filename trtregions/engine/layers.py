@@ -19,6 +19,7 @@ _NOT_KERNELS = frozenset(
 )  # fmt: skip
 _MULTIPLIES = re.compile(r"conv|gemm|correlation|matrixmul|fullyconn", re.IGNORECASE)
 _GENERATED = re.compile(r"__myl_([A-Za-z]*)")
+_ONLY_MOVES = re.compile(r"(?:Move?|Tran?|Resh?|Cast?|Conc?|Slic?|Repl?)+")
 _MENTION_START = "[ONNX Layer: "
 _MENTION_BREAK = re.compile(r"\][\x1e\x1f]?\[ONNX Layer: ")
 # The first match wins, so a word comes before any that it contains.
@@ -75,6 +76,11 @@ class Layer(NamedTuple):
         """The operations in a generated kernel's name, such as `FcAddRelu`."""
         found = _GENERATED.match(self.name)
         return found[1] if found else ""
+
+    @property
+    def only_moves(self) -> bool:
+        """Whether it does no more than copy, pad, reorder or convert."""
+        return self.is_reformat or bool(_ONLY_MOVES.fullmatch(self.stems))
 
     @property
     def is_attention(self) -> bool:

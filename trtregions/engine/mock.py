@@ -78,7 +78,7 @@ def _record(graph: Graph, group: list[Node], absorbed: set[int]) -> Record:
             named.append(source)
         inputs.append(source.input(0) if source and source.id in absorbed else name)
     head = group[0]
-    record = {
+    record: Record = {
         "Name": " + ".join(node.name for node in group),
         "LayerType": next(
             (kind for members, kind in _LAYER_TYPES if head.op in members), "Generic"

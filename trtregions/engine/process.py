@@ -15,9 +15,9 @@ from typing import Any
 
 from trtregions import errors
 from trtregions.engine.job import PROGRESS_MARK, Job
-from trtregions.options import Progress
 from trtregions.engine.staging import StagedModel
 from trtregions.errors import BuildError
+from trtregions.options import Progress
 
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[2:]; "

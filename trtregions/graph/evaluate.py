@@ -22,9 +22,11 @@ def _axes(node: Node, x: Sequence[Array]) -> tuple[int, ...] | None:
 
 def _slice(node: Node, x: Sequence[Array]) -> Array:
     if len(x) > 1:
-        starts, ends, axes, steps = [*(part.tolist() for part in x[1:]), None, None][:4]
+        starts, ends, axes, steps = [*(part.tolist() for part in x[1:]), (), ()][:4]
     else:
-        starts, ends, axes, steps = map(node.attrs.get, ("starts", "ends", "axes", "steps"))
+        starts, ends, axes, steps = (
+            node.attrs.get(k, ()) for k in ("starts", "ends", "axes", "steps")
+        )
     index = [slice(None)] * x[0].ndim
     for i, axis in enumerate(axes or range(len(starts))):
         index[axis] = slice(starts[i], ends[i], steps[i] if steps else 1)

@@ -110,7 +110,8 @@ def graph_from_proto(proto: ModelProto, path: Path | None, inline: bool = True) 
 
 def _read_node(index: int, name: str, node: NodeProto, tensors: dict[str, TensorProto]) -> Node:
     op, outputs = node.op_type, tuple(node.output)
-    attrs, captures = {}, ()
+    attrs = {}
+    captures: tuple[str, ...] = ()
     for attribute in node.attribute:
         kind = attribute.type
         if op == "Constant" and outputs:
@@ -127,9 +128,10 @@ def _read_node(index: int, name: str, node: NodeProto, tensors: dict[str, Tensor
     return Node(index, name, op, tuple(node.input), outputs, attrs, captures)
 
 
-def _captures(node: NodeProto) -> Any:
+def _captures(node: NodeProto) -> tuple[str, ...]:
     graphs = [graph for top in subgraphs(node) for graph in nested_graphs(top)]
-    local = {value.name for graph in graphs for value in (*graph.input, *graph.initializer)}
+    local = {value.name for graph in graphs for value in graph.input}
+    local.update(tensor.name for graph in graphs for tensor in graph.initializer)
     local.update(tensor for graph in graphs for inner in graph.node for tensor in inner.output)
     read = [tensor for graph in graphs for inner in graph.node for tensor in inner.input]
     read += [value.name for graph in graphs for value in graph.output]

@@ -73,5 +73,8 @@ def _home(node: Node, candidates: list[int], layers: list[Layer]) -> int:
     if node.op not in ops.QDQ:
         candidates = [i for i in candidates if layers[i].is_attention] or candidates
         candidates = [i for i in candidates if not layers[i].is_reformat] or candidates
+    if node.op in ops.POINTWISE | ops.SOFTMAX:
+        # The kernels that pad and unpad a product also name what was folded into it.
+        candidates = [i for i in candidates if not layers[i].only_moves] or candidates
     writers = [i for i in candidates if any(t.name in node.outputs for t in layers[i].outputs)]
     return (writers or candidates)[-1]

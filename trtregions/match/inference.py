@@ -109,7 +109,8 @@ class Inference:
             return
         for node in graph.order:
             if node.id in graph.working and node.op not in ops.CONTROL_FLOW:
-                family = families[node.op, *node.attrs.items(), *map(canonical, node.inputs)]
+                key = (node.op, *node.attrs.items(), *map(canonical, node.inputs))
+                family = families[key]
                 family.append(node)
                 same_as.update(zip(node.outputs, family[0].outputs, strict=False))
         for family in families.values():

@@ -76,7 +76,7 @@ def find_mismatches(attribution: Attribution, regions: Sequence[Region]) -> list
 
     groups: dict[Hashable, list[_Place]] = defaultdict(list)
     for place in places:
-        groups[place.kind, place.pattern, *map(len, place.parts)].append(place)
+        groups[place.kind, place.pattern, tuple(map(len, place.parts))].append(place)
     return sorted(map(_summarize, groups.values()), key=lambda mismatch: -mismatch.wrong_pairs)
 
 

@@ -28,7 +28,7 @@ def float_baseline(graph: Graph, real_weights: bool) -> Graph:
             graph.constants.require(graph.constants.tensors.values())
         except InputError as error:
             raise InputError(f"{error} Or compare the graphs alone: --no-weights.") from None
-    stripped = graph_from_proto(_without_qdq(graph), graph.path)
+    stripped = without_qdq(graph)
     baseline = graph_from_proto(
         _in_fp16(stripped.with_input_shapes(graph.input_shapes)), graph.path
     )
@@ -36,7 +36,7 @@ def float_baseline(graph: Graph, real_weights: bool) -> Graph:
     return baseline
 
 
-def _without_qdq(graph: Graph) -> ModelProto:
+def without_qdq(graph: Graph) -> Graph:
     editor = Editor(graph.proto, graph)
     for dq in reversed(graph.order):
         if dq.op not in ops.DEQUANTIZE or _feeds_only_scales(graph, dq):
@@ -53,7 +53,7 @@ def _without_qdq(graph: Graph) -> ModelProto:
         if had != wanted:
             source = editor.node("Cast", dq.name, [source], to=dtypes.TO_ONNX[wanted])
         editor.bypass(dq.output, source)
-    return editor.finish()
+    return graph_from_proto(editor.finish(), graph.path)
 
 
 def _feeds_only_scales(graph: Graph, dq: Node) -> bool:

@@ -112,8 +112,12 @@ def _gains(x: Signals, y: Signals) -> list[str]:
     return [name for name, count in _counts(x).items() if count > other[name]]
 
 
+def _in_words(items: list[str]) -> str:
+    return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
+
+
 def _leads(name: str, x: Signals, y: Signals) -> str:
-    return f"{name} has {' and '.join(_gains(x, y))}."
+    return f"{name} has {_in_words(_gains(x, y))}."
 
 
 def _advantage(x: Signals, y: Signals) -> str | None:
@@ -133,4 +137,4 @@ def _advantage(x: Signals, y: Signals) -> str | None:
         if x.wasted_qdq == y.wasted_qdq and (x.bytes or 0) > allowed:
             return None
     gains = _gains(x, y)
-    return f"has {' and '.join(gains)}" if gains else None
+    return f"has {_in_words(gains)}" if gains else None

@@ -16,11 +16,12 @@ from trtregions.report.wording import count, listing
 if TYPE_CHECKING:
     from trtregions.engine.layers import Evidence
     from trtregions.qdq.findings import Finding
-    from trtregions.qdq.tuning.search import KeptEdit
+    from trtregions.qdq.tuning.versions import KeptEdit
     from trtregions.results import Comparison, Coverage, KernelInfo, QdqReport, Tuning, Validation
 
 _T = TypeVar("_T")
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_RTX_REQUANTIZES = "RTX requantizes in a second kernel, which classic TensorRT fuses."
 _SKIP_REASONS = {
     "needs-calib": "need a new scale; --calib data.npz would allow them",
     "no-range": "need the range of a tensor that the calibration data leaves at zero or infinite",
@@ -66,7 +67,7 @@ class Terminal:
             kinds = " and ".join(f"{n} {fate}" for fate, n in unseen.items())
             self._field("Note", (f"The score leaves out {kinds} nodes.", "yellow"))
         if result.evidence.compiler == "rtx" and "int8" in ran_in:
-            self._field("Note", "RTX requantizes in a second kernel, which classic TensorRT fuses.")
+            self._field("Note", _RTX_REQUANTIZES)
 
         if result.mismatches:
             self._heading("Worst mismatches")
@@ -142,6 +143,8 @@ class Terminal:
         self._evidence(result.evidence)
         if result.evidence_b.file:
             self._evidence(result.evidence_b)
+        if result.evidence.compiler == "rtx" and result.verdict == "needs-timing":
+            self._field("Note", _RTX_REQUANTIZES)
         self._table(["", "A", "B"], wording.signal_rows(result.signals["a"], result.signals["b"]))
         if result.precisions:
             self._heading(f"Precision changes ({len(result.precisions)})")
@@ -173,8 +176,12 @@ class Terminal:
                 "Timing", "measured, but there is no build of the FP16 model to compare with"
             )
         closeness = "not checked; --calib would check them"
-        if result.similarity is not None:
-            closeness = f"cosine similarity {result.similarity:.5f} to the original's"
+        if found := result.closeness:
+            closeness = (
+                f"cosine similarity {found.to_original:.4f} to the original's (limit "
+                f"{found.limit:.4f}); to the float model's, {found.to_float_before:.4f} before "
+                f"and {found.to_float_after:.4f} after"
+            )
         self._field("Outputs", closeness)
         named = {
             "Before": result.before,
@@ -211,7 +218,9 @@ class Terminal:
             costliest = sorted(kernels, key=lambda k: (k.ms or 0, k.bytes or 0), reverse=True)
             for kernel in self._first(costliest, 4):
                 cost = f"{kernel.ms:.3g} ms" if kernel.ms else wording.size(kernel.bytes or 0)
-                what = listing(kernel.nodes, 2) or kernel.name
+                members = zip(kernel.nodes, kernel.ops, strict=True)
+                work = [name for name, op in members if "uantize" not in op]
+                what = listing(work or kernel.nodes, 2) or kernel.name
                 self._line(f"  {kernel.precision or '?':<5}{cost:>11}  {what}")
             self._rest(kernels, 4)
 

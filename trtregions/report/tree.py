@@ -16,7 +16,8 @@ def inspection_text(result: Inspection, include_all: bool, verbose: bool) -> str
         if not (include_all or region.quantizable):
             continue
         indent = "" if region.parent is None else "    "
-        line = f"{indent}{region.kind} {region.id}  [{region.pattern}]  {wording.count(len(region.nodes), 'node')}"
+        size = wording.count(len(region.nodes), "node")
+        line = f"{indent}{region.kind} {region.id}  [{region.pattern}]  {size}"
         if region.kind == "leaf":
             kinds = [
                 op_of[name].replace("DequantizeLinear", "DQ").replace("QuantizeLinear", "Q")
@@ -40,8 +41,8 @@ def inspection_text(result: Inspection, include_all: bool, verbose: bool) -> str
         f"Leaf size  min {summary.min_size}, max {summary.max_size}, mean {summary.mean_size:.1f}",
     ]
     tallest = max(summary.histogram.values(), default=1)
-    for size, leaves in summary.histogram.items():
-        lines.append(f"{size:>9}  {'#' * -(-leaves * _BAR_WIDTH // tallest)} {leaves}")
+    for nodes, leaves in summary.histogram.items():
+        lines.append(f"{nodes:>9}  {'#' * -(-leaves * _BAR_WIDTH // tallest)} {leaves}")
     if summary.hidden:
         lines.append(
             f"Hidden: {wording.count(summary.hidden, 'region')} without a quantizable operator. "

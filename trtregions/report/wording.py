@@ -72,8 +72,9 @@ def mismatch(found: Mismatch) -> str:
     parts = listing([listing(kinds, 6, "+") for kinds in found.part_ops], 5, " | ")
     rules = ", ".join(found.rules)
     if found.kind == "split":
-        return f"{f'Predicted by {rules}' if rules else 'One region'}, ran as {len(found.parts)} kernels: {parts}"
-    return f"One kernel, but {len(found.parts)} regions{f' ({rules})' if rules else ''}: {parts}"
+        claim = f"One kernel by {rules}" if rules else "One region"
+        return f"{claim}, but ran as {len(found.parts)} kernels: {parts}"
+    return f"{len(found.parts)} regions{f' by {rules}' if rules else ''}, but one kernel: {parts}"
 
 
 def signal_rows(*columns: Signals) -> list[list[str]]:

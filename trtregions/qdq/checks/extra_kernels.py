@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from trtregions.graph import dtypes, ops
@@ -22,7 +21,6 @@ from trtregions.qdq.findings import Site
 from trtregions.qdq.operands import feeds_matrix
 
 _EPILOGUE = ops.ACTIVATION | ops.ARITHMETIC | {"BatchNormalization"}
-_ONLY_MOVES = re.compile(r"(?:Move?|Tran?|Resh?|Cast?|Conc?|Slic?|Repl?|Etc)+")
 
 
 def broken_fusions(attribution: Attribution) -> Iterator[Site]:
@@ -134,7 +132,7 @@ def copies(attribution: Attribution) -> Iterator[Site]:
         )
         if layer.is_reformat and concat:
             yield _concat_copy(attribution, kernel, concat)
-        elif not at_edge and all(n.op in ops.VIEW | ops.CAST for n in members) and _moves(kernel):
+        elif not at_edge and all(n.op in ops.VIEW | ops.CAST for n in members) and layer.only_moves:
             reader = next((readers[t.name] for t in layer.outputs if t.name in readers), None)
             served = (
                 [n for n in attribution.members(reader) if attribution.is_scored(n)]
@@ -155,10 +153,6 @@ def copies(attribution: Attribution) -> Iterator[Site]:
                 kernels=[kernel],
                 severity="note",
             )
-
-
-def _moves(kernel: Kernel) -> bool:
-    return kernel.layer.is_reformat or bool(_ONLY_MOVES.fullmatch(kernel.layer.stems))
 
 
 def _concat_copy(attribution: Attribution, kernel: Kernel, concat: Node) -> Site:

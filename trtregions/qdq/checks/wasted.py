@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from trtregions.graph import dtypes, ops
 from trtregions.graph.model import Node
-from trtregions.graph.quantization import COMMUTING, destinations, quantizers_of, stored_type
+from trtregions.graph.quantization import quantizers_of, stored_type
 from trtregions.match.kernels import Attribution
 from trtregions.qdq.checks.lookups import converters, homes
 from trtregions.qdq.findings import Site
@@ -55,17 +55,8 @@ def wasted_operators(attribution: Attribution) -> Iterator[Node]:
     for node in graph.order:
         if node.op not in ops.MATRIX or attribution.precision_of(node) not in dtypes.FLOAT:
             continue
-        pairs = [pair for pair in operand_pairs(graph, node) if pair]
-        # A float operator may read a pair that is there for its quantized sibling.
-        borrowed = (
-            len(pairs) == 1
-            and pairs[0].dq.id in graph.working
-            and any(
-                user.op in ops.MATRIX and attribution.is_low_precision(user)
-                for user in destinations(graph, pairs[0].dq.output, COMMUTING)
-            )
-        )
-        if pairs and node.id in graph.working and not borrowed and not is_weight_only(graph, node):
+        has_qdq = any(operand_pairs(graph, node))
+        if has_qdq and node.id in graph.working and not is_weight_only(graph, node):
             yield node
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -18,6 +19,7 @@ from trtregions.graph.model import Graph
 from trtregions.graph.shapes import Shape
 
 CalibrationData = PathLike | Mapping[str, Array]
+Outputs = list[list[Array]]  # by batch
 _Batch = dict[str, Array]
 
 
@@ -25,7 +27,7 @@ class Calibration:
     def __init__(self, data: CalibrationData, original: Graph) -> None:
         self._batches = _batches(data if isinstance(data, Mapping) else _read_npz(data), original)
         self._largest: dict[str, float] = {}
-        self._expected = list(self._run(original, []))
+        self._original = self.outputs(original)
 
     def measure(self, graph: Graph, tensors: Iterable[str]) -> None:
         """Find each tensor's largest magnitude over all the data, in one pass."""
@@ -39,10 +41,14 @@ class Calibration:
         value = self._largest.get(tensor, 0.0)
         return value if 0 < value < np.inf else None
 
+    def outputs(self, graph: Graph) -> Outputs:
+        return list(self._run(graph, []))
+
     def similarity(self, graph: Graph) -> float:
-        """Cosine similarity to the original's outputs: the mean over batches of the worst output."""
-        runs = zip(self._expected, self._run(graph, []), strict=True)
-        return float(np.mean([min(map(_cosine, before, after)) for before, after in runs]))
+        return self.similarity_of(self.outputs(graph))
+
+    def similarity_of(self, outputs: Outputs) -> float:
+        return similarity(self._original, outputs)
 
     def _run(self, graph: Graph, probes: list[str]) -> Iterator[list[Array]]:
         import onnxruntime
@@ -68,6 +74,12 @@ class Calibration:
                 f"onnxruntime cannot run {graph.label} on the calibration data: {error}\n"
                 "Check the data, or leave out --calib for the edits that need none."
             ) from None
+
+
+def similarity(expected: Outputs, actual: Outputs) -> float:
+    """Cosine similarity: the worst output of each batch, averaged over the batches."""
+    runs = zip(expected, actual, strict=True)
+    return float(np.mean([min(map(_cosine, before, after)) for before, after in runs]))
 
 
 def _cosine(expected: Array, actual: Array) -> float:
@@ -101,7 +113,7 @@ def _with_probes(source: ModelProto, tensors: list[str]) -> ModelProto:
 
 def _read_npz(path: PathLike) -> dict[str, Array]:
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return {name: np.asarray(archive[name]) for name in archive.files}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(

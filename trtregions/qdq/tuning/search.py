@@ -2,54 +2,28 @@
 
 from __future__ import annotations
 
-import fnmatch
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnx import ModelProto
-
 from trtregions.engine.layers import Plan
-from trtregions.options import Progress
-from trtregions.errors import BuildError, InputError
-from trtregions.graph.load import graph_from_proto
-from trtregions.graph.model import Graph, Node
+from trtregions.errors import BuildError
+from trtregions.graph.model import Graph
 from trtregions.match.attribute import attribute
 from trtregions.match.kernels import Attribution
+from trtregions.options import Progress
 from trtregions.qdq.editor import Editor
 from trtregions.qdq.signals import Meter, judge
-from trtregions.qdq.tuning.calibration import Calibration
+from trtregions.qdq.tuning.accuracy import AccuracyGuard
 from trtregions.qdq.tuning.candidates import Candidates
 from trtregions.qdq.tuning.effects import Effect, effects, footprint
 from trtregions.qdq.tuning.journal import Journal
-from trtregions.qdq.tuning.repairs import REASONS, repair
 from trtregions.qdq.tuning.steps import Edit
+from trtregions.qdq.tuning.versions import KeptEdit, SkippedEdit, Version
 from trtregions.regions.patterns import Signatures
 
 Builder = Callable[[Graph, Progress], Plan]
-
-
-@dataclass(frozen=True)
-class KeptEdit:
-    kind: str
-    nodes: tuple[str, ...]
-    reason: str
-    effect: Effect | None  # None for a repair: before it there was no engine
-
-
-@dataclass(frozen=True)
-class SkippedEdit:
-    kind: str
-    nodes: tuple[str, ...]
-    reason: str
-    why: str  # needs-calib, no-range, similarity, protected, build-failed or budget
-
-
-class Version(NamedTuple):
-    model: ModelProto  # with the user's functions
-    graph: Graph  # without them
 
 
 class _Trial(NamedTuple):
@@ -65,43 +39,23 @@ class Tuner:
         start: Version,
         build: Builder,
         journal: Journal,
-        calibration: Calibration | None,
+        guard: AccuracyGuard | None,
         *,
-        keep: Sequence[str],
+        locked: set[str],
         max_builds: int,
-        min_similarity: float,
         progress: Progress,
     ) -> None:
         self.current = start
         self.builds = 0
         self.kept: list[KeptEdit] = []
         self._skipped: dict[Hashable, SkippedEdit] = {}
-        self._build, self._journal, self._calibration = build, journal, calibration
-        self._max_builds, self._min_similarity = max_builds, min_similarity
+        self._build, self._journal, self._guard = build, journal, guard
+        self._calibration = guard.calibration if guard else None
+        self._max_builds = max_builds
         self._progress = progress
         self._tried: set[Hashable] = set()
         self._wanted: set[Hashable] = set()
-        self._locked = _locked_nodes(start, keep)
-
-    def repair(self) -> None:
-        model, graph = self.current
-        editor = Editor(model, graph)
-        done = repair(graph, editor, lambda node: node.output not in self._locked)
-        if not done:
-            return
-        repaired = self._version(editor.finish())
-        if (
-            self._calibration
-            and (found := self._calibration.similarity(repaired.graph)) < self._min_similarity
-        ):
-            raise InputError(
-                f"The repairs that TensorRT needs bring the outputs' similarity to {found:.4f}, "
-                f"below --min-similarity {self._min_similarity:g}. Lower that limit, or quantize "
-                "the float model symmetrically."
-            )
-        self.current = repaired
-        for kind, nodes in done.items():
-            self.kept.append(KeptEdit(kind, tuple(n.name for n in nodes), REASONS[kind], None))
+        self._locked = locked
 
     def measure(self, graph: Graph, what: str) -> Attribution:
         self.builds += 1
@@ -229,14 +183,13 @@ class Tuner:
 
     def _accurate(self, edits: list[Edit]) -> list[Edit]:
         """The edits that keep the outputs close enough, found by halving. It costs no build."""
-        calibration = self._calibration
-        if calibration is None:
+        if self._guard is None:
             return edits
         accepted: list[Edit] = []
         pending = [edits]
         while pending and (group := pending.pop()):
             self._progress("comparing outputs")
-            if calibration.similarity(self._apply(accepted + group).graph) >= self._min_similarity:
+            if self._guard.allows(self._apply(accepted + group).graph):
                 accepted += group
             elif len(group) == 1:
                 self._skip(group[0], "similarity")
@@ -285,11 +238,7 @@ class Tuner:
         for edit in edits:
             for step in edit.steps:
                 step.apply(graph, editor, ranges)
-        return self._version(editor.finish())
-
-    def _version(self, model: ModelProto) -> Version:
-        old = self.current.graph
-        return Version(model, graph_from_proto(model, old.path).with_input_shapes(old.input_shapes))
+        return self.current.edited(editor)
 
     def _skip(self, edit: Edit, why: str) -> None:
         self._tried.add(edit.key)
@@ -308,21 +257,3 @@ def _disjoint(edits: Sequence[Edit], extent: Callable[[Edit], set[int]]) -> list
             taken |= claimed
             chosen.append(edit)
     return chosen
-
-
-def _locked_nodes(start: Version, keep: Sequence[str]) -> set[str]:
-    """By first output: what --keep names, and what lies inside a function."""
-    graph = start.graph
-    locked: list[Node] = []
-    for pattern in keep:
-        matches = [
-            n for n in graph.nodes if n.name == pattern or fnmatch.fnmatchcase(n.name, pattern)
-        ]
-        if not matches:
-            raise InputError(
-                f"--keep {pattern} matches no node. It is a glob for the whole name: try '*{pattern}*'."
-            )
-        locked += matches
-    own = {(node.op_type, *node.output) for node in start.model.graph.node}
-    locked += [node for node in graph.nodes if (node.op, *node.outputs) not in own]
-    return {node.output for node in locked}

@@ -164,21 +164,19 @@ TENSORRT = (
         attention(c.attention_fuses),
     ),
     Rule(
-        "conv-activation",
-        "A convolution takes the activation after it, whole or decomposed, unless that is "
-        "added to another activation first.",
-        f"recording of MobileNetV2, TensorRT 10; {_RT_DETR}",
+        "conv-epilogue",
+        "A convolution takes the scale, residual Add and activation after it, whole or "
+        "decomposed. A Q/DQ pair ends the run.",
+        f"{_CATALOG}; recordings of ResNet-18, ResNet-50 and MobileNetV2; {_RT_DETR}",
         epilogues(ops.CONV, ops.POINTWISE, priority=_smallest_first),
         (negate(c.joins_another_activation),),
     ),
     Rule(
-        "conv-epilogue",
-        "A convolution takes a scale, a residual Add and a ReLU. A Q/DQ pair ends the run.",
-        f"{_CATALOG}; recordings of ResNet-18 and ResNet-50",
-        epilogues(
-            ops.CONV, ops.names("BatchNormalization Add Relu Clip"), priority=_smallest_first
-        ),
-        (c.alone,),
+        "conv-scale",
+        "Where two activations are added, they form a pointwise kernel, and each convolution "
+        "keeps only its BatchNormalization.",
+        _RT_DETR,
+        epilogues(ops.CONV, ops.names("BatchNormalization")),
     ),
     Rule(
         "sibling-convs",

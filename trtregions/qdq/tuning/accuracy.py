@@ -1,0 +1,41 @@
+"""Keeps a tuned model's outputs close to the original's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from trtregions.graph.model import Graph
+from trtregions.qdq.float_baseline import without_qdq
+from trtregions.qdq.tuning.calibration import Calibration, similarity
+
+DEFAULT_LIMIT = 0.99
+
+
+@dataclass(frozen=True)
+class Closeness:
+    """Cosine similarities on the calibration data."""
+
+    limit: float
+    to_original: float
+    to_float_before: float  # the float model is the model with its Q/DQ removed
+    to_float_after: float
+
+
+class AccuracyGuard:
+    def __init__(self, calibration: Calibration, repaired: Graph, limit: float | None) -> None:
+        """`repaired` has the Relu nodes that the original may keep in its zero points."""
+        self.calibration = calibration
+        self._float = calibration.outputs(without_qdq(repaired))
+        self._own = calibration.similarity_of(self._float)
+        # Two placements that each lie this far from the float model lie about this far apart,
+        # so a stricter default would refuse every edit to a noisy model, the healing ones too.
+        apart = self._own**2 if self._own > 0 else -1.0
+        self.limit = min(DEFAULT_LIMIT, apart) if limit is None else limit
+
+    def allows(self, graph: Graph) -> bool:
+        return self.calibration.similarity(graph) >= self.limit
+
+    def closeness(self, graph: Graph) -> Closeness:
+        outputs = self.calibration.outputs(graph)
+        to_original = self.calibration.similarity_of(outputs)
+        return Closeness(self.limit, to_original, self._own, similarity(self._float, outputs))
