@@ -106,12 +106,12 @@ class Net:
         probabilities = at("p", self.op("Softmax", at("s", scaled), name="softmax"), 1 / 127)
         return at("o", self.op("MatMul", probabilities, at("v", value), name="pv"))
 
-    def model(self, *outputs):
+    def model(self, *outputs, functions=()):
         declared = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, declared, self.initializers)
         opsets = [helper.make_opsetid("", self.opset)]
         opsets += [helper.make_opsetid(d, 1) for d in sorted({n.domain for n in self.nodes} - {""})]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=11)
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=11, functions=functions)
         return onnx.shape_inference.infer_shapes(model)
 
 
@@ -119,3 +119,63 @@ def attention_model(head=64, length=128, dtype=np.float16, **kwargs):
     net = Net(dtype)
     shapes = (1, 2, length, head), (1, 2, head, length), (1, 2, length, head)
     return net.model(net.attention(*(net.input(*shape) for shape in shapes), **kwargs))
+
+
+def conv_chain(middle=lambda net, x: net.qconv(x, name="conv"), dtype=np.float16):
+    """Three convolutions with Relu between them; the outer two are well quantized."""
+    net = Net(dtype)
+    x = net.relu(net.qconv(net.input(1, 32, 16, 16), name="stem"))
+    return net.model(net.qconv(net.relu(middle(net, x)), k=1, name="head"))
+
+
+def float_cnn(batch=1):
+    """Its kernels are conv1+relu1, conv2+add1+relu2 and maxpool1."""
+    net = Net()
+    skip = net.relu(net.conv(net.input(batch, 32, 16, 16)))
+    total = net.relu(net.op("Add", net.conv(skip), skip))
+    return net.model(net.op("MaxPool", total, kernel_shape=[2, 2], strides=[2, 2]))
+
+
+def renamed(model, name_of):
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    for index, node in enumerate(copy.graph.node):
+        node.name = name_of(index)
+    return copy
+
+
+def function_model(finish=lambda net, x: x):
+    body = [
+        helper.make_node("MatMul", ["a", "w"], ["t"], "mm"),
+        helper.make_node("Relu", ["t"], ["o"], "act"),
+    ]
+    block = helper.make_function(
+        "local", "Block", ["a", "w"], ["o"], body, [helper.make_opsetid("", 21)]
+    )
+    net = Net()
+    x = net.input(64, 64)
+    for name in ("first", "second"):
+        x = net.op("Block", x, net.weight(64, 64), name=name, domain="local")
+    return net.model(finish(net, x), functions=[block])
+
+
+def branching_model():
+    """An If whose branches read `relu1_out` without the node listing it."""
+    net = Net()
+    x = net.relu(net.input(8, 8))
+
+    def branch(op):
+        result = helper.make_tensor_value_info(op, onnx.TensorProto.FLOAT16, [8, 8])
+        return helper.make_graph([helper.make_node(op, [x], [op], f"inner_{op}")], op, [], [result])
+
+    condition = net.input(name="condition", dtype=bool)
+    chosen = net.op("If", condition, then_branch=branch("Tanh"), else_branch=branch("Sigmoid"))
+    return net.model(net.op("Neg", chosen))
+
+
+AWKWARD_NAMES = [
+    "</script><img src=x onerror=alert(1)>",
+    '"]; x\\',
+    "[bold]",
+    "=1+1",
+    "a\x1b[2J\nb &lt; 层",
+]

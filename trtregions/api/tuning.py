@@ -61,7 +61,9 @@ def tune(
     guard = None
     if calib is not None:
         say("running the original model")
-        guard = _guard(Calibration(calib, graph), repaired.graph, min_similarity, bool(repairs))
+        guard = AccuracyGuard(Calibration(calib, graph), repaired.graph, min_similarity)
+        if repairs:
+            guard.vet_repair(repaired.graph)
     elif min_similarity is not None:
         raise InputError("--min-similarity needs data to run the model on. Give --calib too.")
 
@@ -114,20 +116,6 @@ def _check_request(graph: Graph, options: BuildOptions, max_builds: int) -> None
     if not options.weights:
         raise InputError("tune takes scales from the weights, so it has no --no-weights.")
     graph.constants.require(constants.stored_tensors(graph.proto.graph))
-
-
-def _guard(
-    calibration: Calibration, repaired: Graph, limit: float | None, has_repairs: bool
-) -> AccuracyGuard:
-    guard = AccuracyGuard(calibration, repaired, limit)
-    # Repairs are not optional, so only a limit that the user set can refuse them.
-    if has_repairs and limit is not None and not guard.allows(repaired):
-        raise InputError(
-            "The repairs that TensorRT needs bring the outputs' similarity to "
-            f"{calibration.similarity(repaired):.4f}, below --min-similarity {limit:g}. "
-            "Lower that limit, or quantize the float model symmetrically."
-        )
-    return guard
 
 
 def _time_fp16(tuner: Tuner, original: Graph) -> Signals | None:

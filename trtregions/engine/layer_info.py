@@ -35,12 +35,17 @@ def read_layer_info(
     path: PathLike, build: int | None = None, opt_profile: int | None = None
 ) -> Plan:
     """`build` counts from 1 and defaults to the last; `opt_profile` counts from 0."""
-    text = read_text(path, "layer-info file")
+    return parse_layer_info(read_text(path, "layer-info file"), str(path), build, opt_profile)
+
+
+def parse_layer_info(
+    text: str, label: str, build: int | None = None, opt_profile: int | None = None
+) -> Plan:
     try:
-        return _read(text, str(path), build, opt_profile)
+        return _read(text, label, build, opt_profile)
     except _MALFORMED as error:
         raise InputError(
-            f"{path} has a malformed layer ({type(error).__name__}: {error}). Record it again "
+            f"{label} has a malformed layer ({type(error).__name__}: {error}). Record it again "
             "with trtexec --profilingVerbosity=detailed --exportLayerInfo=FILE."
         ) from None
 

@@ -22,7 +22,11 @@ NUMPY_TYPES = {
 def scale_for(largest: Array | float, kind: str, dtype: str) -> Array:
     """The symmetric scale that covers magnitudes up to `largest`, and is positive in `dtype`."""
     smallest = 2.0**-23 if dtype == "fp16" else 2.0**-100
-    scale = np.maximum(np.asarray(largest, np.float64) / LARGEST_CODE[kind], smallest)
+    # An attention mask reaches the type's lowest value; no code may dequantize to infinity.
+    greatest = float(ml_dtypes.finfo(NUMPY_TYPES[dtype]).max) / (
+        2 ** np.ceil(np.log2(LARGEST_CODE[kind]))
+    )
+    scale = np.clip(np.asarray(largest, np.float64) / LARGEST_CODE[kind], smallest, greatest)
     return np.asarray(scale).astype(NUMPY_TYPES[dtype])
 
 

@@ -7,8 +7,10 @@ from trtregions.graph.model import Graph, Node
 from trtregions.graph.quantization import (
     COMMUTING,
     Pair,
+    dequantizers_of,
     destinations,
     is_per_tensor,
+    origin,
     pair_before,
     pair_of,
     stored_type,
@@ -89,3 +91,18 @@ def misplaced_pair(graph: Graph, tensor: str) -> Pair | None:
 
 def feeds_matrix(graph: Graph, dq: Node) -> bool:
     return any(user.op in ops.MATRIX for user in destinations(graph, dq.output, COMMUTING))
+
+
+def idle_quantizers(graph: Graph) -> list[Node]:
+    """The activation Qs that no Conv or product reads, except on a CNN's skip connections."""
+    found = []
+    for q in graph.order:
+        dqs = dequantizers_of(graph, q) if q.op in ops.QUANTIZE and q.id in graph.working else []
+        if not dqs or not all(graph.users(dq.output) for dq in dqs):
+            continue
+        readers = [user for dq in dqs for user in graph.users(dq.output)]
+        maker = origin(graph, q.input(0), ops.CAST)
+        is_skip = maker and maker.op == "Relu" and all(user.op == "Add" for user in readers)
+        if not is_skip and not any(feeds_matrix(graph, dq) for dq in dqs):
+            found.append(q)
+    return found

@@ -145,7 +145,13 @@ def _free_tensors(nodes: Sequence[Node]) -> list[str]:
 
 
 def _protos(graph: Graph, nodes: Iterable[Node]) -> list[NodeProto]:
-    return [graph.proto.graph.node[node.id] for node in nodes]
+    """Copies, under the unique names that the reports use."""
+    protos = []
+    for node in nodes:
+        protos.append(NodeProto())
+        protos[-1].CopyFrom(graph.proto.graph.node[node.id])
+        protos[-1].name = node.name
+    return protos
 
 
 def _function_name(graph: Graph, leaf: Region) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from trtregions.errors import InputError
 from trtregions.graph.model import Graph
 from trtregions.qdq.float_baseline import without_qdq
 from trtregions.qdq.tuning.calibration import Calibration, similarity
@@ -29,13 +30,30 @@ class AccuracyGuard:
         self._own = calibration.similarity_of(self._float)
         # Two placements that each lie this far from the float model lie about this far apart,
         # so a stricter default would refuse every edit to a noisy model, the healing ones too.
-        apart = self._own**2 if self._own > 0 else -1.0
-        self.limit = min(DEFAULT_LIMIT, apart) if limit is None else limit
+        self.limit = min(DEFAULT_LIMIT, _twice_as_far(self._own)) if limit is None else limit
+        self._is_default = limit is None
 
     def allows(self, graph: Graph) -> bool:
         return self.calibration.similarity(graph) >= self.limit
+
+    def vet_repair(self, repaired: Graph) -> None:
+        """Repairs are not optional, so only a limit that the user set can refuse them."""
+        found = self.calibration.similarity(repaired)
+        if self._is_default:
+            self.limit = min(self.limit, _twice_as_far(found))
+        elif found < self.limit:
+            raise InputError(
+                f"The repairs that TensorRT needs bring the outputs' similarity to {found:.4f}, "
+                f"below --min-similarity {self.limit:g}. Lower that limit, or quantize the float "
+                "model symmetrically."
+            )
 
     def closeness(self, graph: Graph) -> Closeness:
         outputs = self.calibration.outputs(graph)
         to_original = self.calibration.similarity_of(outputs)
         return Closeness(self.limit, to_original, self._own, similarity(self._float, outputs))
+
+
+def _twice_as_far(cosine: float) -> float:
+    """The cosine after two independent errors of this size."""
+    return cosine**2 if cosine > 0 else -1.0

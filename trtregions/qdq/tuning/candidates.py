@@ -28,6 +28,7 @@ from trtregions.qdq.findings import Site
 from trtregions.qdq.numerics import constant_value
 from trtregions.qdq.operands import (
     feeds_matrix,
+    idle_quantizers,
     misplaced_pair,
     operand_fault,
     operand_pairs,
@@ -51,6 +52,7 @@ _SAME_VALUES = ops.VIEW | ops.CAST | {"Transpose"}
 # The output's values lie within the input's range, so a scale for the input covers them.
 _WITHIN_RANGE = (ops.KEEPS_VALUES - {"Concat"}) | ops.CAST | {"Relu"}
 _FIRST_OPSET_WITH_AXIS = 13
+_MANY_IDLE_PAIRS = 8
 _OPERAND_EDITS = {
     "activation-missing": "add-pair",
     "weight-missing": "quantize-weight",
@@ -163,14 +165,18 @@ class Candidates:
         return stored_type(self._graph, node) == kind and is_per_tensor(self._graph, node)
 
     def _unquantize(self, ports: Sequence[Port]) -> list[Step]:
+        """onnxruntime repeats a pair around each Reshape, so an operand can have several."""
         graph = self._graph
         steps: list[Step] = []
         for node, position in ports:
             pair = pair_before(graph, node.input(position))
             if pair and pair.dq.output == node.input(position):
                 steps.append(RemovePair(pair, [(node, position)]))
-            elif pair and len(destinations(graph, pair.dq.output, COMMUTING)) == 1:
+                is_shared = len(graph.users(pair.dq.output)) > 1
+                pair = None if is_shared else pair_before(graph, pair.source)
+            while pair and len(destinations(graph, pair.dq.output, COMMUTING)) == 1:
                 steps.append(RemovePair(pair))
+                pair = pair_before(graph, pair.source)
         return steps
 
     def _for_attention(self, site: Site) -> Iterator[Edit]:
@@ -306,19 +312,15 @@ class Candidates:
         yield from self._for_stray(site)
 
     def _idle_pairs(self) -> Iterator[Edit]:
-        """Pairs that no product reads. Most cost nothing, which only a build can tell."""
+        """Most of them cost nothing, which only a build can tell."""
         graph = self._graph
-        for q in graph.order:
-            if q.op in ops.QUANTIZE and q.id in graph.working:
-                dqs = dequantizers_of(graph, q)
-                readers = [user for dq in dqs for user in graph.users(dq.output)]
-                maker = origin(graph, q.input(0), ops.CAST)
-                is_skip = (
-                    len(readers) == 1
-                    and readers[0].op == "Add"
-                    and maker
-                    and maker.op in ops.ACTIVATION
-                )
-                if readers and not is_skip and not any(feeds_matrix(graph, dq) for dq in dqs):
-                    reason = f"No convolution or product reads the pair {q.name}."
-                    yield Edit("remove-pair", reason, [maker or q, readers[0]], self._removals([q]))
+        idle = idle_quantizers(graph)
+        if len(idle) >= _MANY_IDLE_PAIRS:
+            # A chain of them may split a kernel until the last one is gone.
+            reason = f"No convolution or product reads {len(idle)} pairs, such as {idle[0].name}."
+            yield Edit("remove-idle-pairs", reason, idle[:1], self._removals(idle))
+        for q in idle:
+            reader = graph.users(dequantizers_of(graph, q)[0].output)[0]
+            about = [origin(graph, q.input(0), ops.CAST) or q, reader]
+            reason = f"No convolution or product reads the pair {q.name}."
+            yield Edit("remove-pair", reason, about, self._removals([q]))

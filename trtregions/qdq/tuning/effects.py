@@ -32,7 +32,7 @@ class Effect(NamedTuple):
 def footprint(base: Attribution, edit: Edit) -> set[int]:
     """The kernels that an edit can change. Edits tried together share none."""
     graph = base.graph
-    nodes = edit.nodes(graph)
+    nodes = edit.claims(graph)
     for node in list(nodes):
         if node.op in ops.QDQ or node in edit.about:
             nodes += filter(
@@ -61,7 +61,7 @@ def effects(base: Attribution, trial: Attribution, edits: Sequence[Edit]) -> lis
 
 
 def _nearest_edits(graph: Graph, edits: Sequence[Edit]) -> _Nearest:
-    frontier = [(node, index) for index, edit in enumerate(edits) for node in edit.nodes(graph)]
+    frontier = [(node, index) for index, edit in enumerate(edits) for node in edit.claims(graph)]
     nearest: _Nearest = {}
     distance = 0
     while frontier:

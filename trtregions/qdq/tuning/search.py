@@ -115,13 +115,18 @@ class Tuner:
         winners = [edit for edit, effect in zip(batch, found, strict=True) if effect.winner == "b"]
         self._tried.update(edit.key for edit in batch if edit not in winners)
         won = {pattern(edit) for edit in winners}
+        # A removal that helped at no place of its pattern is not worth more builds.
+        losses = Counter(
+            pattern(e) for e in batch if e.kind == "remove-pair" and pattern(e) not in won
+        )
+        self._tried.update(e.key for e in candidates if losses[pattern(e)] > 1)
         mates = [
             e
             for e in candidates
             if pattern(e) in won and e.key not in self._tried and e not in batch
         ]
         mates = mates if self._max_builds - self.builds > 1 else []
-        chosen = _disjoint([*winners, *mates], lambda e: {n.id for n in e.nodes(base.graph)})
+        chosen = _disjoint([*winners, *mates], lambda e: {n.id for n in e.claims(base.graph)})
         return self._confirm(base, winners, chosen, trial)
 
     def _confirm(

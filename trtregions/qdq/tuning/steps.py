@@ -175,6 +175,17 @@ class Edit:
         changed = (node for step in self.steps for node in step.nodes(graph))
         return list({node.id: node for node in (*self.about, *changed)}.values())
 
+    def claims(self, graph: Graph) -> list[Node]:
+        """`nodes`, less the shared pairs that it only steps around, such as an attention mask's."""
+        shared = {
+            node.id
+            for step in self.steps
+            if isinstance(step, RemovePair)
+            and 0 < len(step.ports) < len(ports_reading(graph, step.pair.dq.output))
+            for node in step.pair.nodes
+        }
+        return [node for node in self.nodes(graph) if node.id not in shared]
+
     def needs_range_of(self) -> list[str]:
         return [s.tensor for s in self.steps if isinstance(s, AddPair) and s.scale is None]
 
