@@ -2,7 +2,8 @@
 
 Usage: export_architectures.py OUTDIR [NAME ...]      (needs torch and transformers)
 
-`development` models may be studied when writing fusion rules. `held-out` models are only scored.
+Rules were written with the `development` and `first-held-out` models in view; the latter only
+after their first score. `held-out` models are only scored.
 """
 
 import sys
@@ -27,7 +28,7 @@ SETS = {
         "dinov2": ("Dinov2", {"num_hidden_layers": 2, "image_size": 224}, IMAGE, False),
         "gpt_neox": ("GPTNeoX", LLM, TOKENS, True),
     },
-    "held-out": {
+    "first-held-out": {
         "distilbert": ("DistilBert", {"n_layers": 3, "vocab_size": 4000}, TOKENS, True),
         "regnet": ("RegNet", {}, IMAGE, True),
         "poolformer": ("PoolFormer", {}, IMAGE, False),
@@ -36,6 +37,21 @@ SETS = {
         "opt": ("OPT", SMALL, TOKENS, False),
         "pvt": ("Pvt", {}, IMAGE, True),
         "levit": ("Levit", {}, IMAGE, False),
+    },
+    "held-out": {
+        "albert": (
+            "Albert",
+            {"hidden_size": 512, "num_attention_heads": 8, "intermediate_size": 2048, **SMALL},
+            TOKENS,
+            False,
+        ),
+        "electra": ("Electra", SMALL, TOKENS, True),
+        "phi": ("Phi", LLM, TOKENS, False),
+        "gemma": ("Gemma", {"num_key_value_heads": 1, "head_dim": 64, **LLM}, TOKENS, True),
+        "beit": ("Beit", {"num_hidden_layers": 3}, IMAGE, True),
+        "cvt": ("Cvt", {"depth": [1, 2, 3]}, IMAGE, False),
+        "focalnet": ("FocalNet", {"depths": [1, 1, 2, 1]}, IMAGE, False),
+        "swiftformer": ("SwiftFormer", {}, IMAGE, True),
     },
 }
 

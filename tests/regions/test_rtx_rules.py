@@ -46,7 +46,21 @@ def scaled_product(net, x):
     return net.op("MatMul", net.op("Mul", x, net.const(0.3)), other)
 
 
+def group_norm(net, x):
+    groups = net.op("Reshape", net.conv(x), net.ints(1, 4, -1))
+    normal = net.op("InstanceNormalization", groups, net.const([1] * 4), net.const([0] * 4))
+    scaled = net.op("Mul", net.op("Reshape", normal, net.ints(*IMAGE)), net.weight(32, 1, 1))
+    return net.conv(net.op("Add", scaled, net.weight(32, 1, 1)))
+
+
+def squeeze_and_excite(net, x):
+    x = net.relu(net.conv(x, group=4))
+    gate = net.op("Sigmoid", net.conv(net.op("GlobalAveragePool", x), k=1))
+    return net.conv(net.op("Mul", x, gate))
+
+
 PROBES = {
+    "group-norm": [probe(IMAGE, group_norm)],
     "fused-attention": [
         attention_model(),
         attention_model(head=256),
@@ -90,6 +104,7 @@ PROBES = {
         probe(IMAGE, lambda n, x: n.op("GlobalAveragePool", n.silu(n.conv(x)))),
         probe(TOKENS, lambda n, x: n.norm(n.op("Add", x, n.linear(x)))),
         probe(TOKENS, rms_norm),
+        probe(IMAGE, squeeze_and_excite),
     ],
     "layout-chain": [probe(TOKENS, rotate_halves)],
 }

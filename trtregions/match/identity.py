@@ -17,6 +17,7 @@ _MAX_STRANGERS_IN_METADATA = 0.02
 _MAX_STRANGERS_IN_NAMES = 0.15  # these also hold parts that a parser made up
 _MAX_UNSEEN_PRODUCTS = 0.25
 _MAX_OTHER_SIZES = 0.25
+_MAX_PADDING = 32
 
 
 def require_same_model(attribution: Attribution, readings: Sequence[Reading]) -> None:
@@ -35,7 +36,12 @@ def require_same_model(attribution: Attribution, readings: Sequence[Reading]) ->
 
 
 def _names_differ(attribution: Attribution, readings: Sequence[Reading]) -> str | None:
-    strangers = list(dict.fromkeys(name for reading in readings for name in reading.strangers))
+    layers = zip(attribution.plan.layers, readings, strict=True)
+    strangers = list(
+        dict.fromkeys(
+            name for layer, reading in layers if layer.is_kernel for name in reading.strangers
+        )
+    )
     known = len({node for reading in readings for node in reading.nodes})
     has_metadata = any(layer.mentions for layer in attribution.plan.layers)
     limit = _MAX_STRANGERS_IN_METADATA if has_metadata else _MAX_STRANGERS_IN_NAMES
@@ -74,15 +80,11 @@ def _sizes_differ(attribution: Attribution) -> str | None:
         shape = graph.shape(convs[0].output) if len(convs) == len(written) == 1 else None
         if shape and len(shape) > 2 and shape[1] and kernel.layer.multiplies:
             compared += 1
-            name = without_profile_mark(written[0].name)
-            # The compiler may pad channels, or write into a wider Concat buffer.
-            exact = name in graph.producers and graph.producers[name].op != "Concat"
-            if written[0].dims[1] != shape[1] and (
-                exact or written[0].dims[1] % shape[1] or written[0].dims[1] > shape[1] + 31
-            ):
-                differing.append(
-                    f"{convs[0].name} has {written[0].dims[1]} channels, not {shape[1]}"
-                )
+            found = written[0].dims[1]
+            # A layer with a name of the compiler's own may write padded channels.
+            is_own = without_profile_mark(written[0].name) in graph.producers
+            if not 0 <= found - shape[1] < (1 if is_own else _MAX_PADDING):
+                differing.append(f"{convs[0].name} has {found} channels, not {shape[1]}")
     if len(differing) > _MAX_OTHER_SIZES * compared:
         return f"in it, {differing[0]}"
     return None

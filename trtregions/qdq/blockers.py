@@ -48,6 +48,11 @@ def has_zero_point(graph: Graph, node: Node) -> bool:
     return zero is not None and bool(zero.astype(np.float32).any())
 
 
+def is_quantized_scalar(graph: Graph, node: Node) -> bool:
+    stored = graph.constants.tensors.get(node.input(0)) if node.op == "DequantizeLinear" else None
+    return stored is not None and not stored.dims and stored_type(graph, node) in ("int8", "uint8")
+
+
 def _qdq_sites(graph: Graph, node: Node, sm: int | None) -> Iterator[Site]:
     kind = stored_type(graph, node)
     if has_zero_point(graph, node):
@@ -71,10 +76,18 @@ def _qdq_sites(graph: Graph, node: Node, sm: int | None) -> Iterator[Site]:
         yield Site(
             "unchecked-scale",
             "",
-            f"The scale or zero point of {node.name} is in a missing data file and was not checked.",
+            f"The scale or zero point of {node.name} is in a missing data file: not checked.",
             "Put the data file beside the model.",
             [node],
             severity="note",
+        )
+    if is_quantized_scalar(graph, node):
+        yield _error(
+            "quantized-scalar",
+            node,
+            f"{node.name} dequantizes a constant of rank 0, which TensorRT fails to build.",
+            "In onnxruntime, set extra_options={'AddQDQPairToWeight': True}, or limit "
+            f"op_types_to_quantize to Conv, MatMul and Gemm. Or {_TUNE}",
         )
     if kind == "int32":
         yield _error(

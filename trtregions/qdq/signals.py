@@ -128,7 +128,13 @@ def _advantage(x: Signals, y: Signals) -> str | None:
     outside_attention = (x.low_precision_ops - x.low_precision_in_attention) - (
         y.low_precision_ops - y.low_precision_in_attention
     )
-    if x.kernels > y.kernels or x.attention_fused < y.attention_fused or outside_attention < 0:
+    # An operator that now uses its Q/DQ may bring one kernel to requantize its result.
+    redeemed = max(0, min(y.wasted_qdq - x.wasted_qdq, outside_attention))
+    if (
+        x.kernels > y.kernels + redeemed
+        or x.attention_fused < y.attention_fused
+        or outside_attention < 0
+    ):
         return None
     if x.attention_fused == y.attention_fused:
         if x.wasted_qdq > y.wasted_qdq or x.low_precision_ops < y.low_precision_ops:

@@ -10,7 +10,7 @@ import numpy as np
 from trtregions.graph import ops
 from trtregions.graph.model import Graph, Node
 from trtregions.graph.quantization import origin, parameter, stored_type
-from trtregions.qdq.blockers import has_zero_point
+from trtregions.qdq.blockers import has_zero_point, is_quantized_scalar
 from trtregions.qdq.editor import Editor
 from trtregions.qdq.numerics import (
     NUMPY_TYPES,
@@ -24,6 +24,7 @@ from trtregions.qdq.units import INTEGER_RANGES
 
 REASONS = {
     "fold-bias": "TensorRT takes no INT32 bias, so it is stored in float.",
+    "fold-scalar": "TensorRT takes no quantized constant of rank 0, so it is stored in float.",
     "make-symmetric": "TensorRT takes no zero point, so each new scale covers the old range.",
     "restore-relu": "The old zero point cut off negative values, as a Relu does.",
 }
@@ -40,10 +41,11 @@ def repair(graph: Graph, editor: Editor, may_edit: Callable[[Node], bool]) -> di
         if node.op not in ("QuantizeLinear", "DequantizeLinear") or not may_edit(node):
             continue
         kind = stored_type(graph, node)
-        if kind == "int32" and (values := constant_value(graph, node.output)) is not None:
-            typed = values.astype(NUMPY_TYPES[float_type(graph, node.output)])
+        is_foldable = kind == "int32" or is_quantized_scalar(graph, node)
+        if is_foldable and (values := constant_value(graph, node.output)) is not None:
+            typed = np.asarray(values).astype(NUMPY_TYPES[float_type(graph, node.output)])
             editor.bypass(node.output, editor.constant(f"{node.input(0)}_float", typed))
-            done["fold-bias"].append(node)
+            done["fold-bias" if kind == "int32" else "fold-scalar"].append(node)
         elif (kind == "int8" and has_zero_point(graph, node)) or (kind == "uint8" and asymmetric):
             if node.op == "QuantizeLinear" and _acts_as_relu(graph, node):
                 editor.rewire(

@@ -39,6 +39,17 @@ def alone(state: State, match: Match) -> bool:
     return state.is_alone(match[0])
 
 
+def plain_or_depthwise(state: State, match: Match) -> bool:
+    weight = state.graph.shape(match[0].input(1))
+    return ungrouped(state, match) or not weight or weight[1:2] == (1,)
+
+
+def reshaped_residual(state: State, match: Match) -> bool:
+    """A Reshape after the residual keeps a normalization from taking it."""
+    ends_in_view = match[-1].op in ops.VIEW and not no_residual(state, match)
+    return ends_in_view and any(child.op in ops.NORM for child in state.children(match[-1]))
+
+
 def reads_quantized(state: State, match: Match) -> bool:
     return pair_before(state.graph, match[0].input(0)) is not None
 

@@ -98,17 +98,17 @@ RTX = (
     Rule(
         "conv-builtin-epilogue",
         "A residual Add and a plain activation are built into a convolution, unless it is "
-        "quantized with per-channel weights.",
+        "quantized with per-channel weights, or has groups of several channels.",
         _PROBE,
         epilogues(ops.CONV, ops.names("Add Relu Clip Sigmoid Tanh"), most=2),
-        (negate(c.per_channel_quantized),),
+        (negate(c.per_channel_quantized), c.plain_or_depthwise),
     ),
     Rule(
         "product-epilogue",
         "A float product takes its bias, activation and residual, unless a reduction or "
         "transpose takes them. In FP16 it keeps a residual that has a second reader.",
         _PROBE,
-        epilogues(ops.PRODUCT, _ELEMENTWISE | ops.VIEW),
+        epilogues(ops.PRODUCT, (_ELEMENTWISE | ops.VIEW) - {"BatchNormalization"}),
         (
             c.alone,
             negate(c.reads_quantized),
@@ -116,6 +116,7 @@ RTX = (
                 negate(feeds(_RTX_REDUCTIONS | _TRANSPOSE)),
                 c.half_precision_skip,
                 c.skip_before_shuffled_norm,
+                c.reshaped_residual,
             ),
         ),
     ),
@@ -151,6 +152,14 @@ RTX = (
         _PROBE,
         single(ops.names("Concat")),
         (c.written_in_place,),
+    ),
+    Rule(
+        "group-norm",
+        "A group normalization, exported as Reshape and InstanceNormalization, is generated "
+        "and takes what follows.",
+        _PROBE,
+        edges(ops.names("InstanceNormalization"), ops.VIEW),
+        generated=True,
     ),
     *_generated(_RTX_MOVES, _RTX_REDUCTIONS, _PROBE),
 )
