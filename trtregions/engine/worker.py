@@ -10,13 +10,15 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from trtregions.engine.job import PROGRESS_MARK, Job
 from trtregions.errors import BackendError, BuildError, InputError, TrtRegionsError
 
 _MAX_ERRORS = 5
+_Finish = Callable[[dict[str, Any]], NoReturn]
 
 
 def main(folder: str) -> None:
@@ -24,21 +26,26 @@ def main(folder: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     request = json.loads(Path(folder, "request.json").read_text(encoding="utf-8"))
     job = Job(**request["job"])
+
+    def finish(result: dict[str, Any]) -> NoReturn:
+        Path(folder, "result.json").write_text(json.dumps(result), encoding="utf-8")
+        os._exit(0)  # Nobody needs to wait while a large network is serialized or freed.
+
     try:
-        result = build(_import_compiler(job), job, Path(request["model"]), Path(request["data"]))
+        trt = _import_compiler(job)
+        finish(build(trt, job, Path(request["model"]), Path(request["data"]), finish))
     except TrtRegionsError as error:
-        result = {"error": type(error).__name__, "message": str(error)}
-    Path(folder, "result.json").write_text(json.dumps(result), encoding="utf-8")
-    os._exit(0)  # Freeing a large network takes longer than the parent needs to wait.
+        finish({"error": type(error).__name__, "message": str(error)})
 
 
-def build(trt: Any, job: Job, model: Path, data_folder: Path) -> dict[str, Any]:
+def build(trt: Any, job: Job, model: Path, data_folder: Path, finish: _Finish) -> dict[str, Any]:
+    """Without a GPU the plan is the whole result, so `finish` gets it as soon as it is logged."""
     from polygraphy.backend.trt import engine_bytes_from_network
     from polygraphy.exception import PolygraphyException
     from polygraphy.logger import G_LOGGER
 
     G_LOGGER.module_severity = G_LOGGER.CRITICAL
-    logger = _make_logger(trt)
+    logger = _make_logger(trt, None if job.on_gpu else finish)
     flags = precision_flags(trt, job)
     _load_plugins(trt, job, logger)
     builder = trt.Builder(logger)
@@ -60,18 +67,15 @@ def build(trt: Any, job: Job, model: Path, data_folder: Path) -> dict[str, Any]:
         reasons = logger.errors or [str(error)]
         raise BuildError(_reasons("TensorRT could not build the model", reasons)) from None
 
-    result: dict[str, Any] = {"version": trt.__version__}
-    if job.on_gpu:
-        from trtregions.engine.on_gpu import inspect_engine
-
-        _say("timing" if job.time else "reading the engine")
-        return result | inspect_engine(trt, job, logger, engine)
-    if not logger.plan:
+    if not job.on_gpu:
         raise BackendError(
             f"TensorRT-RTX {trt.__version__} built the model but logged no plan. "
             "Install the release that trtregions supports: pip install 'tensorrt-rtx>=1.7,<1.8'."
         )
-    return result | {"log": logger.plan}
+    from trtregions.engine.on_gpu import inspect_engine
+
+    _say("timing" if job.time else "reading the engine")
+    return {"version": trt.__version__, **inspect_engine(trt, job, logger, engine)}
 
 
 def network_flags(trt: Any, job: Job) -> int:
@@ -118,18 +122,17 @@ def _import_compiler(job: Job) -> Any:
         raise BackendError(f"Cannot load {module}: {error}. Install it again.") from None
 
 
-def _make_logger(trt: Any) -> Any:
+def _make_logger(trt: Any, on_plan: _Finish | None) -> Any:
     error_level = int(trt.ILogger.Severity.ERROR)
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
-            self.plan = ""
 
         def log(self, severity: Any, message: str) -> None:
-            if message.startswith("Layers:"):
-                self.plan = message
+            if on_plan and message.startswith("Layers:"):
+                on_plan({"version": trt.__version__, "log": message})
             elif int(severity) <= error_level:
                 self.errors.append(message)
 

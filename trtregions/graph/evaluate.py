@@ -90,8 +90,7 @@ def evaluate(node: Node, arguments: Sequence[Array], graph: Graph) -> Array | No
             return _filled(node, arguments, graph)
         if node.op not in _RULES:
             return None
-        with np.errstate(all="ignore"):
-            result = np.asarray(_RULES[node.op](node, arguments))
+        result = np.asarray(_RULES[node.op](node, arguments))
     except (ValueError, TypeError, LookupError, OverflowError):
         return None
     return result if result.size <= MAX_ELEMENTS else None

@@ -39,7 +39,7 @@ _ATTRIBUTE_READERS: dict[int, Callable[[AttributeProto], Any]] = {
     AttributeProto.INT: lambda a: a.i,
     AttributeProto.FLOAT: lambda a: a.f,
     AttributeProto.STRING: lambda a: a.s.decode(errors="replace"),
-    AttributeProto.INTS: lambda a: tuple(a.ints),
+    AttributeProto.INTS: lambda a: tuple(a.ints[:]),
     AttributeProto.FLOATS: lambda a: tuple(a.floats),
 }
 
@@ -109,10 +109,10 @@ def graph_from_proto(proto: ModelProto, path: Path | None, inline: bool = True) 
 
 
 def _read_node(index: int, name: str, node: NodeProto, tensors: dict[str, TensorProto]) -> Node:
-    op, outputs = node.op_type, tuple(node.output)
+    op, outputs = node.op_type, tuple(node.output[:])
     attrs = {}
     captures: tuple[str, ...] = ()
-    for attribute in node.attribute:
+    for attribute in node.attribute[:]:  # Slicing a protobuf list is quicker than iterating it.
         kind = attribute.type
         if op == "Constant" and outputs:
             if kind == AttributeProto.TENSOR:
@@ -125,7 +125,7 @@ def _read_node(index: int, name: str, node: NodeProto, tensors: dict[str, Tensor
             attrs[attribute.name] = _ATTRIBUTE_READERS[kind](attribute)
         elif kind in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
             captures = _captures(node)
-    return Node(index, name, op, tuple(node.input), outputs, attrs, captures)
+    return Node(index, name, op, tuple(node.input[:]), outputs, attrs, captures)
 
 
 def _captures(node: NodeProto) -> tuple[str, ...]:

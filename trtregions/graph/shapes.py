@@ -6,8 +6,10 @@ into shape computations, and it needs a sorted graph with every attribute presen
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -57,7 +59,8 @@ def value_info(name: str, known: TensorType) -> onnx.ValueInfoProto:
 
 
 def infer_types(graph: Graph) -> dict[str, TensorType]:
-    return _Inference(graph).run()
+    with np.errstate(all="ignore"):  # A model may divide a shape by zero.
+        return _Inference(graph).run()
 
 
 class _Inference:
@@ -68,8 +71,12 @@ class _Inference:
         for name, known in graph.inputs.items():
             self.types[name] = TensorType(known.dtype, graph.input_shapes.get(name, known.shape))
         for name, tensor in graph.constants.tensors.items():
-            self.types[name] = TensorType(dtypes.FROM_ONNX.get(tensor.data_type), (*tensor.dims,))
+            self.types[name] = TensorType(
+                dtypes.FROM_ONNX.get(tensor.data_type), tuple(tensor.dims[:])
+            )
         self.values: dict[str, Array | None] = {}
+        self.decoded: dict[Hashable, Array | None] = {}
+        self.results: dict[Hashable, tuple[TensorType, Array | None] | None] = {}
         # Repeated blocks ask the same questions, and ONNX takes 0.1 ms for each.
         self.answers: dict[Hashable, list[TensorType]] = {}
 
@@ -89,27 +96,40 @@ class _Inference:
 
     def _value(self, tensor: str) -> Array | None:
         if tensor not in self.values:
-            self.values[tensor] = self.graph.constants.value(tensor, MAX_ELEMENTS)
+            stored = self.graph.constants.tensors.get(tensor)
+            key = None
+            if stored and math.prod(self.types[tensor].static_shape or ()) <= MAX_ELEMENTS:
+                # Exporters write the same few small constants thousands of times.
+                key = self.types[tensor], stored.raw_data or tensor
+                if key not in self.decoded:
+                    self.decoded[key] = self.graph.constants.value(tensor)
+            self.values[tensor] = self.decoded.get(key)
         return self.values[tensor]
 
     def _evaluate(self, node: Node) -> bool:
         if node.op in ops.READS_ONLY_SHAPE:
             dims = self.types.get(node.input(0), UNKNOWN).static_shape
-            arguments = [None if dims is None else np.array(dims, np.int64)]
+            if dims is not None and dims not in self.decoded:
+                self.decoded[dims] = np.array(dims, np.int64)
+            arguments = [self.decoded.get(dims)]
         elif node.op in ops.QDQ:
             return False
         else:
             arguments = [self._value(tensor) for tensor in node.inputs if tensor]
-        known = [argument for argument in arguments if argument is not None]
-        if len(known) < len(arguments):
-            return False
-        result = evaluate(node, known, self.graph)
-        if result is None:
-            return False
-        self.values[node.output] = result
-        code = onnx.helper.np_dtype_to_tensor_dtype(result.dtype)
-        self.types[node.output] = TensorType(dtypes.FROM_ONNX.get(code), result.shape)
-        return True
+        # Equal values are one array, so identities stand for values here.
+        key = (node.op, *node.attrs.items(), *map(id, arguments))
+        if key not in self.results or node.op == "ConstantOfShape":
+            known = [argument for argument in arguments if argument is not None]
+            value = evaluate(node, known, self.graph) if len(known) == len(arguments) else None
+            self.results[key] = None if value is None else self._shared(value)
+        result = self.results[key]
+        if result is not None:
+            self.types[node.output], self.values[node.output] = result
+        return result is not None
+
+    def _shared(self, value: Array) -> tuple[TensorType, Array | None]:
+        known = TensorType(_dtype_name(value.dtype), value.shape)
+        return known, self.decoded.setdefault((known, value.tobytes()), value)
 
     def _infer(self, node: Node) -> Sequence[TensorType]:
         operands = [self.types.get(tensor, UNKNOWN) for tensor in node.inputs]
@@ -117,6 +137,8 @@ class _Inference:
             return operands[:1]
         if len(operands) > 1 and node.op in ops.QDQ:
             return [TensorType(self._quantized_type(node, operands), operands[0].shape)]
+        if node.op in ops.ARITHMETIC and len(operands) == 2 and _absorbs(*operands):
+            return operands[:1]
         if node.op in ops.CONTROL_FLOW:
             return ()
         positions = ops.SHAPE_INPUTS.get(node.op, (0, 1, 2) if node.op == "Range" else ())
@@ -159,8 +181,26 @@ class _Inference:
         ]
 
 
+@functools.cache
+def _dtype_name(dtype: np.dtype[Any]) -> str | None:
+    return dtypes.FROM_ONNX.get(onnx.helper.np_dtype_to_tensor_dtype(dtype))
+
+
 def _complete(known: TensorType) -> bool:
-    return known.dtype is not None and known.static_shape is not None
+    dtype, shape = known
+    return dtype is not None and shape is not None and None not in shape
+
+
+def _absorbs(first: TensorType, second: TensorType) -> bool:
+    """Whether broadcasting `second` against `first` leaves its shape as it is."""
+    if (
+        first.shape is None
+        or second.static_shape is None
+        or len(second.static_shape) > len(first.shape)
+    ):
+        return False
+    ends = zip(reversed(first.shape), reversed(second.static_shape), strict=False)
+    return all(b in (1, a) for a, b in ends)
 
 
 def _merge(declared: TensorType, found: TensorType) -> TensorType:
