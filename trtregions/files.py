@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -29,7 +30,7 @@ def read_bytes(path: PathLike, what: str, limit: int) -> bytes:
 
 def read_text(path: PathLike, what: str) -> str:
     data = read_bytes(path, what, MAX_TEXT_BYTES)
-    return data.decode(json.detect_encoding(data), errors="replace")
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
 
 
 def check_output(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:

@@ -61,6 +61,36 @@ def test_auto_prefers_classic_and_keys_the_timing_cache(monkeypatch, tmp_path):
     assert not backends.choose_job(BuildOptions(backend="rtx", sm=120), ADA).on_gpu
 
 
+def test_an_old_driver_gets_a_plan_for_its_gpu(monkeypatch):
+    monkeypatch.setattr(backends, "_installed", lambda _: "1.7")
+    old = ADA._replace(sm=86, driver=12040)
+    assert backends.choose_job(BuildOptions(backend="rtx"), old) == Job("rtx", 86, False)
+
+
+@pytest.mark.rtx
+def test_the_classic_build_path_through_polygraphy(monkeypatch, tmp_path):
+    """RTX stands in for TensorRT 11, whose Python API it shares."""
+    (tmp_path / "tensorrt.py").write_text(
+        "from tensorrt_rtx import *\n__version__ = '11.0.0'\n"
+        "def init_libnvinfer_plugins(logger, namespace): return True\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(backends, "current_gpu", lambda: ADA)
+    real_build = process.run_build
+
+    def without_gpu(staged, job, *rest):
+        planned = real_build(staged, dataclasses.replace(job, on_gpu=False), *rest)
+        layers = logs.find_listings(planned["log"])[0].records
+        return {"version": planned["version"], "json": json.dumps({"Layers": layers})}
+
+    monkeypatch.setattr(process, "run_build", without_gpu)
+    options = BuildOptions(shapes={"x": (2, 32, 16, 16)}, timing_cache=tmp_path / "t", cache=False)
+    result = trtregions.validate(float_cnn("batch"), options)
+    assert (result.evidence.version, result.rules, result.score.f1) == ("11.0.0", "tensorrt", 1)
+    with pytest.raises(InputError, match="Cannot load a --plugin"):
+        trtregions.validate(float_cnn(), BuildOptions(plugins=[tmp_path / "tensorrt.py"]))
+
+
 def runtime_double(layers, loads=True):
     context = Fake(shapes={}, layers=layers)
     context.set_input_shape = context.shapes.__setitem__

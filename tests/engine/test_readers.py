@@ -63,6 +63,9 @@ FORMS = {
     "inside a log": lambda x: f"{STAMP}start\n{json.dumps({'Layers': x})}\n{STAMP}end",
     "11.0": version_11,
     "dump": dump,
+    "CI log": lambda x: "".join(
+        f"2026-01-02T03:04:05.6Z \x1b[32m{line}\x1b[0m\n" for line in dump(x).split("\n")
+    ),
     "build log": build_log,
     "8.0 build log": lambda x: build_log(x, "{}[Half(-2,32,16,16)]"),
     "build log then dump": lambda x: build_log(x) + dump(x),

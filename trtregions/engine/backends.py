@@ -26,6 +26,7 @@ from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.options import DEFAULT_SM, RTX_TARGETS, BuildOptions, Progress
 
+_RTX_CUDA_VERSION = 13000
 _MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 
 
@@ -53,7 +54,7 @@ def build_plan(graph: Graph, options: BuildOptions, progress: Progress) -> Plan:
 
     notes = list(staged.notes)
     if gpu and not job.on_gpu and options.sm is None:
-        notes.append(f"TensorRT-RTX does not support the {gpu.name}, so this plan is not for it.")
+        notes.append(f"{_rtx_objection(gpu)}, so the plan was made without the GPU.")
     evidence = Evidence(
         source="inspector" if job.on_gpu else "rtx-plan",
         version=result["version"],
@@ -131,15 +132,24 @@ def _rtx_job(options: BuildOptions, gpu: Gpu | None) -> Job:
     if options.sm not in (None, *RTX_TARGETS):
         targets = ", ".join(map(str, RTX_TARGETS))
         raise InputError(f"TensorRT-RTX cannot build for --sm {options.sm}. It has {targets}.")
-    if gpu and gpu.sm in RTX_TARGETS and options.sm in (None, gpu.sm):
+    if gpu and not _rtx_objection(gpu) and options.sm in (None, gpu.sm):
         return Job("rtx", gpu.sm, on_gpu=True)
     if options.time:
-        found = f"This machine has the {gpu.name} (sm{gpu.sm})" if gpu else "No GPU answers"
+        found = (_rtx_objection(gpu) or f"This one is sm{gpu.sm}") if gpu else "No GPU answers"
         raise BackendError(
             f"--time needs a GPU that TensorRT-RTX supports and that matches --sm. {found}. "
             "Leave out --time, or give recorded times with --layer-info and --profile."
         )
-    return Job("rtx", options.sm or DEFAULT_SM, on_gpu=False)
+    own = gpu.sm if gpu and gpu.sm in RTX_TARGETS else DEFAULT_SM
+    return Job("rtx", options.sm or own, on_gpu=False)
+
+
+def _rtx_objection(gpu: Gpu) -> str | None:
+    if gpu.sm not in RTX_TARGETS:
+        return f"TensorRT-RTX does not support the {gpu.name} (sm{gpu.sm})"
+    if gpu.driver < _RTX_CUDA_VERSION:
+        return "TensorRT-RTX does not support this driver, which is older than CUDA 13"
+    return None
 
 
 def _for_model(job: Job, graph: Graph, staged: StagedModel, ranges: dict[str, Range]) -> Job:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from trtregions.engine.layers import Record
 
 _LOG_PREFIX = re.compile(r"(?:\[[\d/:\-. TZ]{8,30}\] ?)?(?:\[(?:[VIWE]|TRT)\] ?)*")
+_DECORATION = re.compile(r"\x1b\[[\d;]{0,20}m|^\d{4}-\d\d-\d\dT[\d:.]{8,20}Z ", re.MULTILINE)
 _DUMP_FIELD = re.compile(r", (TacticName|Origin|StreamId): ([^,]*)")
 _DUMP_WEIGHTS = re.compile(r', Weights: \{"Type": "(\w+)"')
 _DUMP_TENSOR = re.compile(
@@ -34,14 +35,19 @@ class Listing(NamedTuple):
     records: list[Record | str]
 
 
+def undecorated(text: str) -> str:
+    """Without what terminals, CI services and web pages add to a log."""
+    return _DECORATION.sub("", text).replace("\xa0", " ")
+
+
 def find_listings(text: str) -> list[Listing]:
     """One for each engine. A dump replaces the briefer build-log list of the same engine."""
     listings: list[Listing] = []
     form = None  # of the list that is open
     names_follow = False
-    for number, raw in enumerate(text.split("\n"), 1):
+    for number, raw in enumerate(undecorated(text).split("\n"), 1):
         prefix = _LOG_PREFIX.match(raw)
-        line = raw[prefix.end() if prefix else 0 :].strip(" \t\r")
+        line = raw[prefix.end() if prefix else 0 :].strip(" \t")
         found: tuple[str, Record | str] | None = None
         if line.startswith("Name: ") and ", LayerType: " in line:
             found = "dump", _dump_record(line)

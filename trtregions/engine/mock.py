@@ -40,7 +40,7 @@ def simulate(graph: Graph) -> str:
 
 
 def _runs_quantized(graph: Graph, node: Node) -> bool:
-    pairs = [pair_before(graph, tensor, frozenset()) for tensor in node.inputs[:2]]
+    pairs = [pair_before(graph, node.input(position), frozenset()) for position in (0, 1)]
     return (
         node.op in ops.MATRIX
         and all(pairs)

@@ -10,6 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from trtregions.engine.layers import Plan
+from trtregions.engine.logs import undecorated
 from trtregions.errors import InputError
 from trtregions.files import PathLike, read_text
 
@@ -30,7 +31,7 @@ def looks_like_profile(text: str) -> bool:
 
 def with_profile(plan: Plan, path: PathLike) -> Plan:
     text = read_text(path, "profile")
-    tables = _TABLE_START.split(text)[1:]
+    tables = _TABLE_START.split(undecorated(text))[1:]
     times = _table_times(tables[-1]) if tables else _json_times(text)
     if not times:
         hint = " It is layer info: give it with --layer-info." if '"Layers"' in text else ""
@@ -88,7 +89,7 @@ def _json_times(text: str) -> Times:
 
 def _table_times(table: str) -> Times:
     """The table of trtexec --dumpProfile, which has the name first or last."""
-    rows = [_ROW_PREFIX.sub("", line, 1).strip(" \r") for line in table.split("\n")[1:]]
+    rows = [_ROW_PREFIX.sub("", line, 1).strip(" ") for line in table.split("\n")[1:]]
     rows = [row for row in rows if row]
     if not rows:
         return []

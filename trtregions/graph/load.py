@@ -35,6 +35,10 @@ _SIGNATURES = {
     (b"{", b"[", b"&&&&"): "is text, not an ONNX model. If it holds layer information, give it "
     "with --layer-info, and the .onnx file as the model.",
 }
+_ATTRIBUTE_TYPES = {
+    **dict.fromkeys(("axis", "group", "block_size", "output_dtype"), AttributeProto.INT),
+    **dict.fromkeys(("perm", "kernel_shape", "strides"), AttributeProto.INTS),
+}
 _ATTRIBUTE_READERS: dict[int, Callable[[AttributeProto], Any]] = {
     AttributeProto.INT: lambda a: a.i,
     AttributeProto.FLOAT: lambda a: a.f,
@@ -122,7 +126,10 @@ def _read_node(index: int, name: str, node: NodeProto, tensors: dict[str, Tensor
                 value = np.array(_ATTRIBUTE_READERS[kind](attribute), dtype)
                 tensors[outputs[0]] = onnx.numpy_helper.from_array(value)
         elif kind in _ATTRIBUTE_READERS:
-            attrs[attribute.name] = _ATTRIBUTE_READERS[kind](attribute)
+            key = str(attribute.name)
+            if _ATTRIBUTE_TYPES.get(key, kind) != kind and node.domain in ("", "ai.onnx"):
+                raise InputError(f"The attribute {key} of {name} has the wrong type. Export again.")
+            attrs[key] = _ATTRIBUTE_READERS[kind](attribute)
         elif kind in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
             captures = _captures(node)
     return Node(index, name, op, tuple(node.input[:]), outputs, attrs, captures)
@@ -140,7 +147,7 @@ def _captures(node: NodeProto) -> tuple[str, ...]:
 
 def _unique_names(nodes: Iterable[NodeProto]) -> list[str]:
     """Every holder of a repeated name is renamed, so that the bare name never picks one."""
-    pairs = [(_text(node.name), node.op_type) for node in nodes]
+    pairs = [(name_of(node), node.op_type) for node in nodes]
     counts = Counter(name for name, _ in pairs)
     names = []
     for index, (name, op) in enumerate(pairs):
@@ -152,8 +159,8 @@ def _unique_names(nodes: Iterable[NodeProto]) -> list[str]:
     return names
 
 
-def _text(name: str | bytes) -> str:
-    # Protobuf hands over bytes where a name is not UTF-8.
+def name_of(node: NodeProto) -> str:
+    name: str | bytes = node.name  # Protobuf hands over bytes where a name is not UTF-8.
     return name if isinstance(name, str) else name.decode(errors="replace")
 
 

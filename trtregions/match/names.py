@@ -9,6 +9,7 @@ from typing import NamedTuple
 from trtregions.engine.layer_info import without_profile_mark
 from trtregions.engine.layers import Layer
 from trtregions.graph import constants, ops
+from trtregions.graph.load import name_of
 from trtregions.graph.model import Graph
 
 _SEPARATOR = re.compile(r"( \+ | \|\| |\+|, |PWN\(|\)|\{ForeignNode\[|\]\}|\.\.\.)")
@@ -38,10 +39,10 @@ class NameIndex:
         for node, proto in zip(graph.nodes, graph.proto.graph.node, strict=True):
             if node.name != proto.name:
                 self._nodes[f"node_of_{node.output}"] = node.id
-                self._nodes[proto.name] = None
+                self._nodes[name_of(proto)] = None
             for top in constants.subgraphs(proto) if node.op in ops.CONTROL_FLOW else ():
                 for inner in (n for g in constants.nested_graphs(top) for n in g.node):
-                    self._nodes[inner.name or f"node_of_{''.join(inner.output[:1])}"] = node.id
+                    self._nodes[name_of(inner) or f"node_of_{''.join(inner.output[:1])}"] = node.id
         self._nodes.update((node.name, node.id) for node in graph.nodes)
         self._nodes.pop("", None)
         # Myelin writes "_" for "." and a few others, so two nodes may collide.

@@ -10,6 +10,7 @@ from trtregions.graph.model import Graph, Node
 from trtregions.graph.quantization import parameter
 
 LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
+_LARGEST_VALUE = {"fp16": 65504.0, "bf16": 3.38e38, "fp32": 3.4e38}
 NUMPY_TYPES = {
     "int8": np.int8,
     "fp8": ml_dtypes.float8_e4m3fn,
@@ -23,9 +24,7 @@ def scale_for(largest: Array | float, kind: str, dtype: str) -> Array:
     """The symmetric scale that covers magnitudes up to `largest`, and is positive in `dtype`."""
     smallest = 2.0**-23 if dtype == "fp16" else 2.0**-100
     # An attention mask reaches the type's lowest value; no code may dequantize to infinity.
-    greatest = float(ml_dtypes.finfo(NUMPY_TYPES[dtype]).max) / (
-        2 ** np.ceil(np.log2(LARGEST_CODE[kind]))
-    )
+    greatest = _LARGEST_VALUE[dtype] / (2 ** np.ceil(np.log2(LARGEST_CODE[kind])))
     scale = np.clip(np.asarray(largest, np.float64) / LARGEST_CODE[kind], smallest, greatest)
     return np.asarray(scale).astype(NUMPY_TYPES[dtype])
 
