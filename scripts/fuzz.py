@@ -24,12 +24,15 @@ from tests.graphs import attention_model, branching_model, conv_chain, float_cnn
 from tests.layers import MOCK, float_cnn_layers, profile
 
 TOKENS = [
-    " + ", " || ", "PWN(", ")", "[", "]", "{", "}", '"', ", ", "\x1e", "\n", "...", "-1", "null", "1e999",
-    "9" * 5000, " [profile 1]", "_myl0_1", "{ForeignNode[", "[ONNX Layer: ", "Name: ", ", LayerType: ",
-    ", Inputs: [ { Name: ", ", Dimensions: [", "Layer(a): ", ", Tactic: ", " (Half[", " ", "Layers:\n",
-    '"name": "', "=== Profile (", " | ", "[V] ",
+    " + ", " || ", "PWN(", ")", "[", "]", "{", "}", '"', ", ", "\x1e", "\n", "...", "-1", "null",
+    "1e999", "9" * 5000, " [profile 1]", "_myl0_1", "{ForeignNode[", "[ONNX Layer: ", "Name: ",
+    ", LayerType: ", ", Inputs: [ { Name: ", ", Dimensions: [", "Layer(a): ", ", Tactic: ",
+    " (Half[", " ", "Layers:\n", '"name": "', "=== Profile (", " | ", "[V] ",
 ]  # fmt: skip
-OPERATORS = "Conv MatMul Gemm Add Mul Softmax QuantizeLinear DequantizeLinear Reshape Concat Split Pad Cast Shape Constant If Transpose ReduceMean Clip Slice"
+OPERATORS = (
+    "Conv MatMul Gemm Add Mul Softmax QuantizeLinear DequantizeLinear Reshape Concat Split Pad "
+    "Cast Shape Constant If Transpose ReduceMean Clip Slice"
+)
 SLOW_SECONDS = 5
 
 
@@ -119,9 +122,7 @@ def main():
                     for f in traceback.extract_tb(error.__traceback__)
                     if "trtregions" in f.filename
                 ][-1]
-                failures[
-                    f"{kind}: {type(error).__name__} at {place.filename}:{place.lineno}: {place.line}"
-                ] += 1
+                failures[f"{kind}: {type(error).__name__} at {place.filename}:{place.lineno}"] += 1
             if time.monotonic() - started > SLOW_SECONDS:
                 failures[f"{kind}: slow"] += 1
     print(f"Cases: {dict(counts)}. Failures: {failures.total()}.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -34,16 +35,22 @@ class _Result:
 
 
 def plain(value: Any) -> Any:
-    """Dictionaries, lists and scalars only, without the private fields."""
+    """Dictionaries, lists and scalars only, without the fields that equality ignores."""
     if value is None or isinstance(value, str | int | float):
         return value
     if dataclasses.is_dataclass(value):
-        value = {key: item for key, item in vars(value).items() if key[0] != "_"}
+        kind: Any = type(value)
+        value = {key: getattr(value, key) for key in _keys(kind)}
     elif hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     return [plain(item) for item in value]
+
+
+@functools.cache
+def _keys(kind: Any) -> list[str]:
+    return [entry.name for entry in dataclasses.fields(kind) if entry.compare]
 
 
 @dataclass(frozen=True)

@@ -168,7 +168,8 @@ def test_file_flags_write_their_files(cli, save, tmp_path, monkeypatch):
     commands = {
         "saved.json": "validate model.onnx --layer-info l.json --profile p.json --save-layer-info",
         "v.html": "validate model.onnx --layer-info saved.json --html",
-        "c.html": "compare model.onnx model.onnx --layer-info-a l.json --layer-info-b saved.json --html",
+        "c.html": "compare model.onnx model.onnx --layer-info-a l.json "
+        "--layer-info-b saved.json --html",
         "c.csv": "coverage model.onnx --layer-info l.json --csv",
         "g.svg": "draw model.onnx --by kernels --layer-info l.json --around add1 --all-nodes -o",
         "one.onnx": "export model.onnx --search structural --region 1 -o",
@@ -181,7 +182,10 @@ def test_file_flags_write_their_files(cli, save, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_configuration_gives_defaults_that_flags_overrule(encoding, cli, save, tmp_path):
-    text = 'backend = "mock"\r\ncalib = "x"\r\n[shape]\r\nx = [2, 32, 16, 16]\r\n[validate]\r\nsearch = "structural"\r\nfail_under = 0.99\r\njson = "né.json"\r\n'
+    text = (
+        'backend = "mock"\r\ncalib = "x"\r\n[shape]\r\nx = [2, 32, 16, 16]\r\n'
+        '[validate]\r\nsearch = "structural"\r\nfail_under = 0.99\r\njson = "né.json"\r\n'
+    )
     arguments = "validate", save(float_cnn("n")), "--config", save(text.encode(encoding), "run.txt")
     cli(*arguments, code=1)
     cli(*arguments, "--search", "fusion")

@@ -173,7 +173,10 @@ def test_a_crash_is_a_clean_error(monkeypatch):
 def test_ctrl_c_ends_the_build_process(copies, save, tmp_path):
     # A build that never ends, so that only the interrupt can end the command.
     hang = f"import os, time; open(r'{tmp_path}/%d.pid' % os.getpid(), 'w'); time.sleep(600)"
-    script = f"import trtregions.engine.process as p, trtregions.cli as c; p._BOOTSTRAP = {hang!r}; c.run()"
+    script = (
+        "import trtregions.engine.process as p, trtregions.cli as c; "
+        f"p._BOOTSTRAP = {hang!r}; c.run()"
+    )
     command = [
         sys.executable,
         "-c",

@@ -27,7 +27,8 @@ def dump(layers):
 
     lines = [
         f"Name: {x['Name']}, LayerType: {x['LayerType']}, Inputs: [ {tensors(x['Inputs'])}], "
-        f"Outputs: [ {tensors(x['Outputs'])}], TacticName: t, StreamId: 0, Metadata: {x['Metadata']}"
+        f"Outputs: [ {tensors(x['Outputs'])}], TacticName: t, StreamId: 0, "
+        f"Metadata: {x['Metadata']}"
         for x in layers
     ]
     return "\n".join([f"{STAMP}Layers:", *lines, "", "Bindings:", "x", ""])
@@ -38,7 +39,8 @@ def build_log(layers, tensor="{} (Half[1,32:8,16,16])"):
         return ", ".join(tensor.format(t["Name"]) for t in items)
 
     lines = [
-        f"Layer({x['LayerType']}): {x['Name']}, Tactic: 0x1, {side(x['Inputs'])} -> {side(x['Outputs'])}"
+        f"Layer({x['LayerType']}): {x['Name']}, Tactic: 0x1, "
+        f"{side(x['Inputs'])} -> {side(x['Outputs'])}"
         for x in layers
     ]
     return "\n".join(

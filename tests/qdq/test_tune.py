@@ -127,6 +127,12 @@ def test_a_mask_at_the_edge_of_the_float_range_stays_finite(out):
     assert np.isfinite(run(out)[0]).all()
 
 
+def test_keep_also_protects_the_scale_that_a_node_reads(out):
+    result = trtregions.tune(MISTAKES["two scales"][0], out, RTX, keep=["conv"])
+    assert "share-scale" not in kinds(result)
+    assert ("share-scale", "protected") in [(s.kind, s.why) for s in result.skipped]
+
+
 def test_a_quantized_scalar_is_named_and_folded(out):
     net = Net(np.float32)
     factor = net.op("DequantizeLinear", net.const(5, np.int8), net.const(0.1))

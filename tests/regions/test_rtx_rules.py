@@ -78,6 +78,7 @@ PROBES = {
     "conv-epilogue": [
         probe(IMAGE, lambda n, x: n.conv(n.silu(n.batch_norm(n.conv(x))))),
         probe(IMAGE, lambda n, x: n.conv(n.gelu(n.conv(x)))),
+        probe(IMAGE, lambda n, x: n.conv(n.silu(n.qconv(x, axis=1)))),
         probe(IMAGE, lambda n, x: n.relu(n.op("Add", n.conv(x), n.conv(x, k=1)))),
     ],
     "conv-builtin-epilogue": [

@@ -95,7 +95,8 @@ def test_clicking_panning_zooming_and_sorting(show, save):
     assert node.bounding_box()["x"] < before["x"] - 50
     page.mouse.wheel(0, -300)
     page.wait_for_function(
-        f"() => document.querySelector('.node').getBoundingClientRect().width > {before['width'] * 1.5}"
+        f"() => document.querySelector('.node').getBoundingClientRect().width"
+        f" > {before['width'] * 1.5}"
     )
     page.click("th:has-text('Time')")
     assert page.locator(".kernels tbody td:first-child").all_inner_texts() == ["1", "2", "0"]

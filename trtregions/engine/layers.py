@@ -112,7 +112,7 @@ class Evidence:
     recorded_from: str | None = None  # the source of a file that trtregions saved
     file: str | None = None
     optimization_level: int | None = None
-    cached: bool = False
+    cached: bool = field(default=False, compare=False)  # a result is the same either way
     notes: tuple[str, ...] = ()
 
     @property

@@ -122,8 +122,8 @@ class StagedModel:
                 constants.embed(tensor, graph.constants.external_bytes(tensor) or b"")
             elif dtypes.FROM_ONNX.get(tensor.data_type) == "int64":
                 raise InputError(
-                    f"{graph.constants.missing(where)} --no-weights cannot stand in for {tensor.name}, "
-                    "which holds shapes or indices."
+                    f"{graph.constants.missing(where)} --no-weights cannot stand in for "
+                    f"{tensor.name}, which holds shapes or indices."
                 )
             else:
                 guessed += position == 1

@@ -109,7 +109,7 @@ def standalone_qdq(attribution: Attribution) -> Iterator[Site]:
             cause = "quantize" if needed else "stray"
             message = f"{node.name} runs as a kernel of its own, after {maker.name}."
             fix = (
-                "Let the producer write 8 bits: quantize it too, and give all its readers this pair."
+                "Let the producer write 8 bits: quantize it, and give all its readers this pair."
                 if needed
                 else "Remove the pair: no convolution or product reads it."
             )

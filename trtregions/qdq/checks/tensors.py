@@ -124,7 +124,7 @@ def float_outputs(attribution: Attribution) -> Iterator[Site]:
             yield Site(
                 "float-output",
                 "",
-                f"The tensor {tensor} is a model output and is also quantized, so it is written twice.",
+                f"The tensor {tensor} is both a model output and quantized, so it is written twice.",
                 "If it is a debugging aid, remove it from the outputs.",
                 [maker],
                 quantizers,
@@ -211,8 +211,8 @@ def misaligned_channels(attribution: Attribution) -> Iterator[Site]:
                 yield Site(
                     "misaligned-channels",
                     "padded-groups",
-                    f"The grouped convolution {conv.name} reads {read.dims[1]} channels in place of "
-                    f"{groups * per_group}: the 8-bit kernel pads every group.",
+                    f"The grouped convolution {conv.name} reads {read.dims[1]} channels in "
+                    f"place of {groups * per_group}: the 8-bit kernel pads every group.",
                     "Time the model with its depthwise convolutions left in FP16.",
                     [conv],
                     extra_bytes=read.bytes - read.bytes * groups * per_group // read.dims[1],

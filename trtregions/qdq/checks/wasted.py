@@ -81,7 +81,9 @@ def wasted_qdq(attribution: Attribution) -> Iterator[Site]:
         }
         why, fix = (text.format(**words) for text in _EXPLANATIONS[cause])
         qdq = [member for pair in pairs for member in pair.nodes]
-        requantizers = quantizers_of(graph, node.output, ops.ACTIVATION | ops.CAST)
+        own = homes(attribution, [node])
+        written = (member.output for kernel in own for member in attribution.members(kernel))
+        requantizers = [q for tensor in written for q in quantizers_of(graph, tensor)]
         yield Site(
             "wasted-qdq",
             cause,
@@ -89,5 +91,5 @@ def wasted_qdq(attribution: Attribution) -> Iterator[Site]:
             fix,
             [node],
             qdq,
-            [*homes(attribution, [node]), *converters(attribution, qdq + requantizers)],
+            [*own, *converters(attribution, qdq + requantizers)],
         )

@@ -227,7 +227,7 @@ class Tuner:
         return list(found.values())
 
     def _obstacle(self, graph: Graph, edit: Edit) -> str | None:
-        if any(node.output in self._locked for node in edit.nodes(graph)):
+        if any(node.output in self._locked for node in edit.affects(graph)):
             return "protected"
         if needed := edit.needs_range_of():
             if self._calibration is None:

@@ -10,7 +10,14 @@ import numpy as np
 from trtregions.graph import dtypes, ops
 from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph, Node
-from trtregions.graph.quantization import Pair, dequantizers_of, parameter, stored_type
+from trtregions.graph.quantization import (
+    COMMUTING,
+    Pair,
+    dequantizers_of,
+    destinations,
+    parameter,
+    stored_type,
+)
 from trtregions.qdq.editor import Editor
 from trtregions.qdq.numerics import (
     NUMPY_TYPES,
@@ -185,6 +192,17 @@ class Edit:
             for node in step.pair.nodes
         }
         return [node for node in self.nodes(graph) if node.id not in shared]
+
+    def affects(self, graph: Graph) -> list[Node]:
+        """`nodes`, and the readers of every pair that it removes or rescales."""
+        changed = [
+            node
+            for step in self.steps
+            if isinstance(step, SetScale) or (isinstance(step, RemovePair) and not step.ports)
+            for node in step.nodes(graph)
+        ]
+        readers = (user for node in changed for user in destinations(graph, node.output, COMMUTING))
+        return [*self.nodes(graph), *readers]
 
     def needs_range_of(self) -> list[str]:
         return [s.tensor for s in self.steps if isinstance(s, AddPair) and s.scale is None]

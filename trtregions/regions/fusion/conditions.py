@@ -54,11 +54,19 @@ def reads_quantized(state: State, match: Match) -> bool:
     return pair_before(state.graph, match[0].input(0)) is not None
 
 
+def runs_quantized(state: State, match: Match) -> bool:
+    """Both operands of this Conv have scales that an 8-bit kernel takes."""
+    graph, conv = state.graph, match[0]
+    data, weight = (pair_before(graph, conv.input(position)) for position in (0, 1))
+    if conv.op != "Conv" or not data or not weight or not is_per_tensor(graph, data.dq):
+        return False
+    return is_per_tensor(graph, weight.dq) or weight.dq.attrs.get("axis", 1) in (0, -4)
+
+
 def per_channel_quantized(state: State, match: Match) -> bool:
     weight = pair_before(state.graph, match[0].input(1))
-    return bool(
-        weight and reads_quantized(state, match) and not is_per_tensor(state.graph, weight.dq)
-    )
+    per_channel = bool(weight and not is_per_tensor(state.graph, weight.dq))
+    return per_channel and runs_quantized(state, match)
 
 
 def has_weights(state: State, match: Match) -> bool:
@@ -175,9 +183,10 @@ def read_by_a_convolution(state: State, match: Match) -> bool:
 def slices_a_library_output(state: State, match: Match) -> bool:
     """Each part is then a view into that buffer, so its readers share no work."""
     split, user = match
+    if split.op != "Split" or user.op == "Concat":
+        return False
     parents = [p for parent in state.parents(split) for p in _through_views(state, parent)]
-    from_library = all(p.op in ops.MATRIX or not state.is_open(p) for p in parents)
-    return split.op == "Split" and user.op != "Concat" and from_library
+    return all(p.op in ops.MATRIX or not state.is_open(p) for p in parents)
 
 
 def _through_views(state: State, node: Node) -> list[Node]:

@@ -93,7 +93,7 @@ RTX = (
         "Resize takes that run.",
         _PROBE,
         epilogues(ops.CONV, _ELEMENTWISE),
-        (negate(c.reads_quantized), negate(feeds(_RTX_REDUCTIONS | ops.RESIZE))),
+        (negate(c.runs_quantized), negate(feeds(_RTX_REDUCTIONS | ops.RESIZE))),
     ),
     Rule(
         "conv-builtin-epilogue",

@@ -52,7 +52,8 @@ class State:
         found, layer = [], self.children(node)
         for _ in range(6):
             found += [child for child in layer if child.op not in through]
-            layer = [c for child in layer if child.op in through for c in self.children(child)]
+            onward = (c for child in layer if child.op in through for c in self.children(child))
+            layer = list({child.id: child for child in onward}.values())
         return found
 
     def apply(self, rule: Rule) -> None:
