@@ -20,6 +20,11 @@ def two_scales(net, x):
     return net.op("Add", net.qconv(x, name="conv"), net.qconv(x, k=1, scale=0.08))
 
 
+def float_skip_into_concat(net, x):
+    total = net.op("Add", net.qdq(net.silu(net.qconv(x))), x)
+    return net.qconv(net.op("Concat", net.silu(net.qconv(x, k=1)), total, axis=1), 64)
+
+
 def float_tap():
     net = Net()
     x = net.relu(net.qconv(net.input(1, 32, 16, 16)))
@@ -68,6 +73,7 @@ MISTAKES = {
         ("unquantized-residual", ""),
         "quantize-residual",
     ),
+    "skip into concat": (conv_chain(float_skip_into_concat), ("unquantized-residual", ""), None),
     "two scales": (conv_chain(two_scales), ("multiple-scales", ""), "share-scale"),
     "pair on scores": (
         attention_model(quantize="qkvspo"),

@@ -58,9 +58,13 @@ def unquantized_residuals(attribution: Attribution) -> Iterator[Site]:
     graph = attribution.graph
     for add in graph.order:
         found = float_skip(attribution, add)
-        after = quantizers_of(graph, add.output, ops.ACTIVATION | COMMUTING) if found else []
-        if found and after:
-            conv, position = found
+        if not found:
+            continue
+        conv, position = found
+        after = quantizers_of(graph, add.output, ops.ACTIVATION | COMMUTING)
+        own = quantizers_of(graph, add.input(position))
+        # Where neither side is wanted in 8 bits, a pair would save nothing.
+        if after or own:
             yield Site(
                 "unquantized-residual",
                 "",
@@ -68,7 +72,7 @@ def unquantized_residuals(attribution: Attribution) -> Iterator[Site]:
                 f"{conv.name}.",
                 "Put a Q/DQ pair on the skip input. Reuse the pair that the tensor already has.",
                 [add, conv],
-                after,
+                [*own, *after],
                 [*homes(attribution, [add]), *converters(attribution, after)],
             )
 
@@ -124,7 +128,7 @@ def float_outputs(attribution: Attribution) -> Iterator[Site]:
             yield Site(
                 "float-output",
                 "",
-                f"The tensor {tensor} is both a model output and quantized, so it is written twice.",
+                f"The tensor {tensor} is a model output and is quantized, so it is written twice.",
                 "If it is a debugging aid, remove it from the outputs.",
                 [maker],
                 quantizers,

@@ -15,7 +15,8 @@ from trtregions.qdq.compare import changed_kernels
 from trtregions.qdq.signals import Meter, Signals, judge
 from trtregions.qdq.tuning.steps import Edit
 
-_Nearest = dict[str, tuple[int, int]]  # a node's first output: distance, and which edit
+_Mark = tuple[int, int]  # a distance, and which edit lies at it
+_Nearest = dict[str, _Mark]  # by a node's first output
 
 
 class Effect(NamedTuple):
@@ -47,10 +48,14 @@ def effects(base: Attribution, trial: Attribution, edits: Sequence[Edit]) -> lis
     """Each changed kernel is charged to the edit that lies nearest to it in the graph."""
     nearest = _nearest_edits(base.graph, edits)
     changed = changed_kernels(base, trial, lambda n: n.output, lambda n: n.output)
+    marks = [
+        _marks(side, kernels, nearest) for side, kernels in zip((base, trial), changed, strict=True)
+    ]
+    _unify((base, trial), changed, marks)
     sides = []
-    for side, kernels in zip((base, trial), changed, strict=True):
+    for side, kernels, found in zip((base, trial), changed, marks, strict=True):
         shares = defaultdict(list)
-        for kernel, owner in zip(kernels, _owners(side, kernels, nearest), strict=True):
+        for kernel, (_, owner) in zip(kernels, found, strict=True):
             shares[owner].append(kernel)
         meter, timed = Meter(side), side.plan.latency is not None
         measured = [meter.of(shares[index]) for index in range(len(edits))]
@@ -75,14 +80,33 @@ def _nearest_edits(graph: Graph, edits: Sequence[Edit]) -> _Nearest:
     return nearest
 
 
-def _owners(side: Attribution, kernels: Sequence[Kernel], nearest: _Nearest) -> list[int]:
+def _unify(
+    sides: Sequence[Attribution], changed: Sequence[Sequence[Kernel]], marks: list[list[_Mark]]
+) -> None:
+    """Kernels that merged or split are one change, so they go to one edit."""
+    holders: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    for which, (side, kernels) in enumerate(zip(sides, changed, strict=True)):
+        for index, kernel in enumerate(kernels):
+            for node in filter(side.is_scored, side.members(kernel)):
+                holders[node.output].append((which, index))
+    is_settled = False
+    while not is_settled:
+        is_settled = True
+        for places in holders.values():
+            best = min(marks[which][index] for which, index in places)
+            for which, index in places:
+                is_settled &= marks[which][index] == best
+                marks[which][index] = best
+
+
+def _marks(side: Attribution, kernels: Sequence[Kernel], nearest: _Nearest) -> list[_Mark]:
     graph = side.graph
     by_tensor = defaultdict(list)
     for kernel in side.kernels:
         for tensor in (*kernel.layer.inputs, *kernel.layer.outputs):
             by_tensor[tensor.name].append(kernel)
 
-    def marks(kernel: Kernel) -> list[tuple[int, int]]:
+    def marks(kernel: Kernel) -> list[_Mark]:
         nodes = side.members(kernel) or [graph.nodes[i] for i in kernel.mentions]
         # A node that an edit added is known by the old nodes beside it.
         added = [n for n in nodes if n.output not in nearest]
@@ -93,5 +117,5 @@ def _owners(side: Attribution, kernels: Sequence[Kernel], nearest: _Nearest) -> 
     for kernel in kernels:
         tensors = (*kernel.layer.inputs, *kernel.layer.outputs)
         found = marks(kernel) or [m for t in tensors for k in by_tensor[t.name] for m in marks(k)]
-        owners.append(min(found, default=(0, 0))[1])
+        owners.append(min(found, default=(0, 0)))
     return owners
