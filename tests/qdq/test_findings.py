@@ -31,6 +31,12 @@ def test_a_good_placement_is_not_blamed_for_the_compilers_kernels(model):
 
 
 @pytest.mark.rtx
+def test_the_pair_at_fault_is_named():
+    finding = trtregions.validate(MISTAKES["wrong axis"][0], RTX).findings[0]
+    assert (finding.nodes[0], finding.qdq) == ("conv", ("pair4_q", "pair4_dq"))
+
+
+@pytest.mark.rtx
 def test_what_the_plan_cannot_show_is_only_a_note():
     (finding,) = trtregions.validate(conv_chain(lambda n, x: n.qdq(n.qconv(x))), RTX).findings
     assert (finding.code, finding.severity, finding.bytes) == ("classic-risk", "note", None)

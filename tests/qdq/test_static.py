@@ -94,6 +94,36 @@ def test_narrow_types_are_named_and_checked_against_the_target(model, scheme, to
     assert codes == (["unsupported-type"] if too_old else [])
 
 
+def nvfp4_model():
+    net = Net(opset=23)
+    block = {"axis": -1, "block_size": 16}
+    global_scale = net.const(0.01, np.float32)
+    codes, scales = net.op(
+        "TRT_FP4DynamicQuantize",
+        net.input(128, 256),
+        global_scale,
+        outputs=2,
+        scale_type=17,
+        domain="trt",
+        **block,
+    )
+    x = net.op(
+        "DequantizeLinear", codes, net.op("DequantizeLinear", scales, net.const(0.01)), **block
+    )
+    weight_scales = net.op("DequantizeLinear", net.const(np.ones((16, 256)), FP8), net.const(0.01))
+    packed = net.const(np.ones((256, 256)), ml_dtypes.float4_e2m1fn)
+    weight = net.op("DequantizeLinear", packed, weight_scales, axis=0, block_size=16)
+    return net.model(net.op("MatMul", x, weight))
+
+
+@pytest.mark.rtx
+def test_nvfp4_is_recognized_before_and_after_a_build():
+    schemes = trtregions.inspect_qdq(nvfp4_model()).schemes
+    assert schemes == {"fp8 per-tensor": 2, "nvfp4 blocks of 16": 2}
+    result = trtregions.validate(nvfp4_model(), trtregions.BuildOptions(backend="rtx", sm=120))
+    assert (result.nodes[-1].precision, result.findings) == ("fp4", [])
+
+
 @pytest.mark.rtx
 def test_int4_weights_are_no_waste():
     assert (

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +9,7 @@ from tests.graphs import Net, attention_model, branching_model, conv_chain, floa
 from tests.layers import RTX
 from tests.runtime import run
 from trtregions import InputError, SearchOptions
+from trtregions.regions.fusion.rules import RULE_SETS
 
 CLASSIC = SearchOptions(rules="tensorrt")
 
@@ -119,3 +122,9 @@ def test_an_exported_region_builds_to_the_same_kernel(tmp_path):
 def test_export_names_the_range_of_region_ids(tmp_path):
     with pytest.raises(InputError, match="from 0 to 2"):
         trtregions.export(conv_chain(), tmp_path / "one.onnx", region=3)
+
+
+def test_the_manual_lists_every_rule():
+    manual = (Path(__file__).resolve().parents[2] / "docs/regions.md").read_text()
+    rules = [rule for table in RULE_SETS.values() for rule in table]
+    assert [rule.name for rule in rules if f"| `{rule.name}` | {rule.reason} |" not in manual] == []

@@ -136,7 +136,9 @@ class _Inference:
         if operands and node.op in _SAME_TYPE_AS_INPUT:
             return operands[:1]
         if len(operands) > 1 and node.op in ops.QDQ:
-            return [TensorType(self._quantized_type(node, operands), operands[0].shape)]
+            # A dynamic quantizer also writes its block scales.
+            scales = TensorType(dtypes.FROM_ONNX.get(node.attrs.get("scale_type", 0)), None)
+            return [TensorType(self._quantized_type(node, operands), operands[0].shape), scales]
         if node.op in ops.ARITHMETIC and len(operands) == 2 and _absorbs(*operands):
             return operands[:1]
         if node.op in ops.CONTROL_FLOW:

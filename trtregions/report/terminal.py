@@ -92,7 +92,12 @@ class Terminal:
             self._line((label, _SEVERITY_STYLES[finding.severity]), f" ({wording.cost(finding)})")
             self._line(f"    {finding.message}")
             if finding.qdq and finding.severity != "error":
-                self._line((f"    Q/DQ: {listing(finding.qdq, 1)}", "dim"))
+                self._line(
+                    (
+                        f"    Q/DQ: {listing(finding.qdq, 2 if max(map(len, finding.qdq)) < 40 else 1)}",
+                        "dim",
+                    )
+                )
             if self._verbose:
                 self._line((f"    Nodes: {', '.join(finding.nodes)}", "dim"))
             self._line(("    Fix: ", "green"), finding.fix)

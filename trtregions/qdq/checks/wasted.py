@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from trtregions.graph import dtypes, ops
 from trtregions.graph.model import Node
-from trtregions.graph.quantization import quantizers_of, stored_type
+from trtregions.graph.quantization import pair_before, quantizers_of, stored_type
 from trtregions.match.kernels import Attribution
 from trtregions.qdq.checks.lookups import converters, homes
 from trtregions.qdq.findings import Site
@@ -70,8 +70,9 @@ def wasted_qdq(attribution: Attribution) -> Iterator[Site]:
             faults[0] if faults else ("mixed-types" if len(kinds) > 1 else "no-kernel", 0)
         )
         tensor = node.input(position)
-        if cause == "wrong-side" and (stray := misplaced_pair(graph, tensor)):
-            pairs.insert(0, stray)
+        # Where one pair is at fault, the other operand's is not named.
+        culprit = pair_before(graph, tensor) or misplaced_pair(graph, tensor)
+        blamed = [culprit] if culprit and faults else pairs
         maker = graph.producers.get(tensor)
         words = {
             "tensor": tensor,
@@ -80,7 +81,8 @@ def wasted_qdq(attribution: Attribution) -> Iterator[Site]:
             "op": node.op,
         }
         why, fix = (text.format(**words) for text in _EXPLANATIONS[cause])
-        qdq = [member for pair in pairs for member in pair.nodes]
+        qdq = [member for pair in blamed for member in pair.nodes]
+        every = [member for pair in (*pairs, *blamed) for member in pair.nodes]
         own = homes(attribution, [node])
         written = (member.output for kernel in own for member in attribution.members(kernel))
         requantizers = [q for tensor in written for q in quantizers_of(graph, tensor)]
@@ -91,5 +93,5 @@ def wasted_qdq(attribution: Attribution) -> Iterator[Site]:
             fix,
             [node],
             qdq,
-            [*own, *converters(attribution, qdq + requantizers)],
+            [*own, *converters(attribution, every + requantizers)],
         )

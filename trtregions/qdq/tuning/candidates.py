@@ -52,7 +52,6 @@ _SAME_VALUES = ops.VIEW | ops.CAST | {"Transpose"}
 # The output's values lie within the input's range, so a scale for the input covers them.
 _WITHIN_RANGE = (ops.KEEPS_VALUES - {"Concat"}) | ops.CAST | {"Relu"}
 _FIRST_OPSET_WITH_AXIS = 13
-_MANY_IDLE_PAIRS = 8
 _OPERAND_EDITS = {
     "activation-missing": "add-pair",
     "weight-missing": "quantize-weight",
@@ -314,12 +313,7 @@ class Candidates:
     def _idle_pairs(self) -> Iterator[Edit]:
         """Most of them cost nothing, which only a build can tell."""
         graph = self._graph
-        idle = idle_quantizers(graph)
-        if len(idle) >= _MANY_IDLE_PAIRS:
-            # A chain of them may split a kernel until the last one is gone.
-            reason = f"No convolution or product reads {len(idle)} pairs, such as {idle[0].name}."
-            yield Edit("remove-idle-pairs", reason, idle[:1], self._removals(idle))
-        for q in idle:
+        for q in idle_quantizers(graph):
             reader = graph.users(dequantizers_of(graph, q)[0].output)[0]
             about = [origin(graph, q.input(0), ops.CAST) or q, reader]
             reason = f"No convolution or product reads the pair {q.name}."

@@ -225,7 +225,7 @@ TENSORRT = (
     Rule(
         "pad-into-conv",
         "Zero padding becomes the convolution's own padding.",
-        _CATALOG,
+        "the rtx probe; no recording of classic TensorRT has such a Pad",
         prologues(ops.CONV, ops.names("Pad")),
         (c.zero_padding,),
     ),
