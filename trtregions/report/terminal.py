@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_SHORT_NAME = 40
 _RTX_REQUANTIZES = "RTX requantizes in a second kernel, which classic TensorRT fuses."
 _SKIP_REASONS = {
     "needs-calib": "need a new scale; --calib data.npz would allow them",
@@ -92,12 +93,8 @@ class Terminal:
             self._line((label, _SEVERITY_STYLES[finding.severity]), f" ({wording.cost(finding)})")
             self._line(f"    {finding.message}")
             if finding.qdq and finding.severity != "error":
-                self._line(
-                    (
-                        f"    Q/DQ: {listing(finding.qdq, 2 if max(map(len, finding.qdq)) < 40 else 1)}",
-                        "dim",
-                    )
-                )
+                shown = 2 if len(finding.qdq[0]) < _SHORT_NAME else 1
+                self._line((f"    Q/DQ: {listing(finding.qdq, shown)}", "dim"))
             if self._verbose:
                 self._line((f"    Nodes: {', '.join(finding.nodes)}", "dim"))
             self._line(("    Fix: ", "green"), finding.fix)
