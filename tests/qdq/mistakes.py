@@ -25,6 +25,13 @@ def float_skip_into_concat(net, x):
     return net.qconv(net.op("Concat", net.silu(net.qconv(x, k=1)), total, axis=1), 64)
 
 
+def transposed_weight():
+    net = Net()
+    weight = net.op("Transpose", net.qdq(net.weight(32, 64), np.full(64, 0.002), axis=1))
+    x = net.relu(net.op("MatMul", net.qdq(net.input(64, 64)), weight))
+    return net.model(net.matmul(net.qdq(x), 32, axis=1))
+
+
 def float_tap():
     net = Net()
     x = net.relu(net.qconv(net.input(1, 32, 16, 16)))
@@ -65,6 +72,11 @@ MISTAKES = {
         conv_chain(lambda n, x: n.conv(n.silu(n.qdq(x)), axis=0, name="conv")),
         ("wasted-qdq", "wrong-side"),
         "move-pair",
+    ),
+    "axis behind a transpose": (
+        transposed_weight(),
+        ("wasted-qdq", "weight-axis"),
+        "requantize-weight",
     ),
     "no kernel": (conv_chain(transposed), ("wasted-qdq", "no-kernel"), "return-to-float"),
     "stray pair": (stray_pair(), ("broken-fusion", "pair-before-epilogue"), "remove-pair"),

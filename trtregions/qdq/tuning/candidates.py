@@ -136,13 +136,23 @@ class Candidates:
         fault = operand_fault(graph, node, position)
         pair = pair_before(graph, node.input(position))
         if fault in ("weight-missing", "weight-axis"):
-            direct = pair_before(graph, node.input(position), ops.CAST)
-            axis = output_axis(graph, node, position) if self._per_channel else None
-            return [QuantizeWeight(port, direct, axis, kind)]
+            return [self._quantize_weight(port, kind)]
         if fault == "per-channel-activation":
             scale = largest_scale(graph, pair.dq) if pair else None
             return [SetScale(pair.q, scale)] if pair and pair.q and scale else []
         return [self._quantize(node.input(position), [port], kind)] if fault else []
+
+    def _quantize_weight(self, port: Port, kind: str) -> Step:
+        """PyTorch transposes a Linear's weight, and the pair goes ahead of that Transpose."""
+        graph, axis = self._graph, output_axis(self._graph, *port)
+        tensor = port[0].input(port[1])
+        maker = graph.producers.get(tensor)
+        if maker and maker.op == "Transpose" and graph.sole_user(tensor):
+            order = maker.attrs.get("perm") or range(len(graph.shape(tensor) or ()))[::-1]
+            if axis < len(order):
+                port, axis, tensor = (maker, 0), order[axis], maker.input(0)
+        old = pair_before(graph, tensor, ops.CAST)
+        return QuantizeWeight(port, old, axis if self._per_channel else None, kind)
 
     def _quantize(self, tensor: str, ports: Sequence[Port], kind: str) -> Step:
         """Prefers the tensor's own pair, then a scale that fits its values, then calibration."""
