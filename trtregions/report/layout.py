@@ -10,7 +10,7 @@ import pygraphviz
 
 from trtregions.report.picture import Edge, Fold, Picture
 
-MAX_NODES = 3000
+MAX_NODES = 2000
 _POINTS = 72
 _NODE, _PORT, _FOLD = (172, 34), (140, 24), (230, 44)
 _CAPTION_SPACE = '<<table border="0"><tr><td width="9" height="12"></td></tr></table>>'
