@@ -228,7 +228,7 @@ def misaligned_channels(attribution: Attribution) -> Iterator[Site]:
                 "channels",
                 f"{conv.name} maps {per_group} channels to {outputs} in {kernel.precision}, and "
                 f"Tensor Cores take them in groups of {alignment}.",
-                f"Where you can change the architecture, {padded} channels cost about the same.",
+                f"Where you can change the architecture, try {padded} channels, and time both.",
                 [conv],
                 extra_bytes=read.bytes * (padded - per_group) // read.dims[1],
                 severity="note",
