@@ -134,7 +134,7 @@ def is_valid(model):
 def disagreement(model):
     """And whether the model builds."""
     findings = trtregions.inspect_qdq(model, sm=89, deploy="rtx").findings
-    errors = [f for f in findings if f.severity == "error" and not builds_anyway(f)]
+    errors = [f for f in findings if f.severity == "error" and not builds_anyway(f.code, f.cause)]
     said = failure(model)
     if said and not errors:
         return f"missed: {_gist(said)}", False

@@ -12,13 +12,13 @@ from quick_build import LISTING, outcome
 from random_graphs import Recipe
 
 import trtregions
-from trtregions.api.evidence import Study
-from trtregions.api.validation import validation_of
 from trtregions.engine.layer_info import engine_info
 from trtregions.engine.logs import find_listings
+from trtregions.evidence.sources import Engines
 from trtregions.graph.load import load_graph
 from trtregions.match.attribute import attribute
 from trtregions.report.wording import mismatch
+from trtregions.results.validation import validation_of
 from trtregions.targets.target import Target
 
 EVIDENCE = trtregions.Evidence("rtx-plan", target="sm89", compiler="rtx")
@@ -32,7 +32,7 @@ def validated(recipe):
     built = attribute(
         load_graph(model), engine_info(listings[-1].records, EVIDENCE), Target("rtx", 89)
     )
-    return validation_of(Study(built, built), None)
+    return validation_of(Engines(built, built), None)
 
 
 def shrunk(recipe, result):

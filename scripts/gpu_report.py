@@ -14,7 +14,7 @@ import zipfile
 from pathlib import Path
 
 from trtregions.engine.gpu import current_gpu
-from trtregions.files import replacing
+from trtregions.files.outputs import replacing
 
 ROOT = Path(__file__).resolve().parents[1]
 

@@ -8,7 +8,7 @@ import pytest
 
 import trtregions
 from tests.layers import causes
-from trtregions.api import evidence
+from trtregions.evidence import build as evidence
 
 STORED = Path(__file__).with_name("stored")
 

@@ -10,6 +10,7 @@ from trtregions._version import __version__
 from trtregions.errors import AccuracyError, BackendError, BuildError, InputError, TrtRegionsError
 
 if TYPE_CHECKING:
+    from trtregions.accuracy.records import OutputAccuracy, Sensitivity
     from trtregions.api.accuracy import measure_accuracy
     from trtregions.api.checkup import doctor
     from trtregions.api.engines import inspect_engine
@@ -19,36 +20,23 @@ if TYPE_CHECKING:
     from trtregions.api.regions import export, inspect
     from trtregions.api.tuning import tune
     from trtregions.api.validation import coverage, save_layer_info, validate, validate_all
-    from trtregions.inspection import Inspection, NodeInfo, RegionInfo, RegionSummary
-    from trtregions.options import BuildOptions, Recording, SearchOptions
-    from trtregions.records import (
-        Check,
-        Closeness,
-        Deployment,
-        Effect,
+    from trtregions.cost.records import (
         Estimate,
-        Evidence,
-        Exemption,
-        Finding,
-        KeptEdit,
         KernelDetails,
         KernelInfo,
-        Latency,
-        Mismatch,
-        NodeFate,
-        OperatorCount,
-        OperatorCoverage,
-        OutputAccuracy,
         PrecisionChange,
-        Score,
-        Sensitivity,
         Signals,
-        SkippedEdit,
-        TensorInfo,
         Time,
-        Unit,
     )
-    from trtregions.results import (
+    from trtregions.engine.options import BuildOptions, Recording
+    from trtregions.engine.records import Check, Deployment, Evidence, Latency, TensorInfo
+    from trtregions.findings.records import Finding
+    from trtregions.match.records import Mismatch, NodeFate, OperatorCoverage, Score
+    from trtregions.qdq.records import OperatorCount, Unit
+    from trtregions.regions.options import SearchOptions
+    from trtregions.regions.records import NodeInfo, RegionInfo, RegionSummary
+    from trtregions.results.inspection import Inspection
+    from trtregions.results.types import (
         AccuracyReport,
         Checkup,
         Comparison,
@@ -59,6 +47,7 @@ if TYPE_CHECKING:
         Tuning,
         Validation,
     )
+    from trtregions.search.records import Closeness, Effect, Exemption, KeptEdit, SkippedEdit
 
 __all__ = [
     "AccuracyError",
@@ -127,17 +116,21 @@ __all__ = [
 ]  # fmt: skip
 
 # The cheapest to import come first.
-_HOMES = (
-    "options inspection records results api.regions api.engines api.validation api.placement "
-    "api.pictures api.accuracy api.tuning api.quantizing api.checkup"
+_CLASS_HOMES = (
+    "regions.options engine.options regions.records results.inspection engine.records qdq.records "
+    "match.records cost.records findings.records accuracy.records search.records results.types"
+)
+_FUNCTION_HOMES = (
+    "api.regions api.engines api.validation api.placement api.pictures api.accuracy api.tuning "
+    "api.quantizing "
+    "api.checkup"
 )
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        # Classes are capitalized, and functions live in `api`.
-        homes = [home for home in _HOMES.split() if home.startswith("api.") == name.islower()]
-        for home in homes if name in __all__ else ():
+        homes = _FUNCTION_HOMES if name.islower() else _CLASS_HOMES
+        for home in homes.split() if name in __all__ else ():
             if found := getattr(importlib.import_module(f"trtregions.{home}"), name, None):
                 return found
         raise AttributeError(f"module 'trtregions' has no attribute {name!r}")

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trtregions.records import Finding
+    from trtregions.findings.records import Finding
 
 
 class TrtRegionsError(Exception):
@@ -26,8 +26,9 @@ class BuildError(BackendError):
     """The compiler rejected the model, crashed or ran out of time."""
 
     findings: "tuple[Finding, ...]" = ()  # what in the model blocks the build
+    nodes: frozenset[str] = frozenset()  # that the compiler's message names, or whose results
     partial: Any = None  # from `validate`: the Validation of the parts around what no TensorRT has
-    _rest: Any = None
+    _rest: Any = None  # the Attribution that `partial` is made from
 
 
 class UnfinishedBuildError(BuildError):

@@ -8,7 +8,7 @@ import trtregions
 from tests.graphs import Net, conv_chain
 from tests.runtime import samples
 from trtregions import InputError
-from trtregions.accuracy.samples import Samples
+from trtregions.data.samples import Samples
 from trtregions.graph.load import load_graph
 
 X = np.random.default_rng(0).normal(size=(6, 3, 4, 5)).astype(np.float32)

@@ -10,8 +10,8 @@ from tests.graphs import FP8, Net, attention_model, branching_model, function_mo
 from tests.runtime import run, samples
 from trtregions import InputError
 from trtregions.accuracy.rounding import on_grid
-from trtregions.accuracy.samples import Samples
 from trtregions.accuracy.simulator import Simulator
+from trtregions.data.samples import Samples
 from trtregions.graph.load import load_graph
 
 

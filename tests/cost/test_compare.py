@@ -10,8 +10,9 @@ from tests.mistakes import MISTAKES
 from tests.runtime import cosine, run
 from trtregions import InputError, Recording
 from trtregions.cost.ranking import judge
+from trtregions.cost.records import Signals
+from trtregions.engine.records import Latency
 from trtregions.graph.load import load_graph
-from trtregions.records import Latency, Signals
 from trtregions.rewrite.float_baseline import float_baseline
 
 

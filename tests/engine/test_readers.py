@@ -11,9 +11,9 @@ from tests.graphs import conv_chain, float_cnn
 from tests.layers import RTX, float_cnn_layers, kernel_groups, profile
 from trtregions import InputError, Recording
 from trtregions.engine import layer_info, logs
+from trtregions.engine.inspector import metadata_of, parse_metadata
 from trtregions.engine.kernels import kernels_of
 from trtregions.engine.layer_info import read_layer_info
-from trtregions.engine.layers import metadata_of, parse_metadata
 
 GROUPS = [["conv1", "relu1"], ["conv2", "add1", "relu2"], ["maxpool1"]]
 STAMP = "[01/02/2026-03:04:05] [V] [TRT] "

@@ -12,8 +12,8 @@ from tests.layers import RTX, causes
 from tests.mistakes import MISTAKES
 from tests.runtime import run
 from trtregions import BuildOptions
-from trtregions.api import evidence
-from trtregions.findings import placement_sites
+from trtregions.evidence.sources import engines_for
+from trtregions.findings.checks import placement_sites
 from trtregions.graph.load import load_graph
 from trtregions.optimize.remedies import Remedies
 from trtregions.qdq.digest import placement_digest
@@ -43,7 +43,7 @@ BLOCKS = [
 
 def advice(version, options):
     """Each finding's first edit, by the finding's code and message."""
-    deployed = evidence.study(version.graph, options, None).deployed
+    deployed = engines_for(version.graph, options, None).deployed
     codes = {site.message: site.code for site in placement_sites(deployed)}
     firsts = (choices[0] for choices in Remedies(deployed).all(False) if choices)
     return codes, [edit for edit in firsts if edit.reason in codes]

@@ -6,7 +6,8 @@ import pytest
 
 from tests.graphs import Net
 from trtregions.graph.load import load_graph
-from trtregions.graph.shapes import _Inference, declared_type
+from trtregions.graph.shapes import _Inference
+from trtregions.graph.tensor_types import declared_type
 
 USUAL = {
     "reshape": lambda n, x: n.op("Reshape", x, n.ints(0, -1, 3)),

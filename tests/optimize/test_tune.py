@@ -13,12 +13,12 @@ from tests.layers import RTX, causes
 from tests.mistakes import MISTAKES
 from tests.runtime import cosine, run, samples
 from trtregions import BuildError, InputError
-from trtregions.api import evidence
+from trtregions.engine.records import Latency
 from trtregions.errors import UnfinishedBuildError
+from trtregions.evidence import build as evidence
 from trtregions.graph.load import load_graph
 from trtregions.graph.walks import parameter
 from trtregions.qdq.pairs import pair_before
-from trtregions.records import Latency
 
 pytestmark = pytest.mark.rtx
 

@@ -10,7 +10,7 @@ import trtregions
 from tests.graphs import AWKWARD_NAMES, Net, conv_chain, float_cnn, renamed, resnet
 from tests.layers import CLASSIC, MOCK, PREDICT, RTX, float_cnn_layers, profile
 from tests.mistakes import MISTAKES
-from trtregions.records import Latency
+from trtregions.engine.records import Latency
 from trtregions.report.terminal import Terminal
 
 ROWS = ".kernels tbody tr"

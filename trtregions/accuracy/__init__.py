@@ -1,1 +1,1 @@
-"""Runs models on data, and measures how far their outputs differ."""
+"""Simulates a quantized model on the CPU, and measures its accuracy."""

@@ -5,7 +5,7 @@ import re
 import struct
 
 from trtregions.errors import InputError
-from trtregions.files import PathLike, read_text
+from trtregions.files.inputs import PathLike, read_text
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trtregions.accuracy.simulator import Simulator
-from trtregions.accuracy.spool import Batch
+from trtregions.data.spool import Batch
 from trtregions.errors import InputError
 from trtregions.findings.sites import Site, group_sites
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin
 
 FP16_MAX = 65504.0

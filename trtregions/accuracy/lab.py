@@ -12,9 +12,9 @@ from trtregions.accuracy.metric import Metric, UserMetric
 from trtregions.accuracy.originals import original_weights
 from trtregions.accuracy.plausibility import require_plausible
 from trtregions.accuracy.ranges import Spread, measure_spreads
-from trtregions.accuracy.samples import Samples
 from trtregions.accuracy.simulator import Simulator, side_by_side
-from trtregions.accuracy.sources import Data
+from trtregions.data.samples import Samples
+from trtregions.data.sources import Data
 from trtregions.graph import ops
 from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph

@@ -13,13 +13,13 @@ import numpy as np
 from trtregions.accuracy.faults import NotFiniteError
 from trtregions.accuracy.metric import UserMetric
 from trtregions.accuracy.parts import Part, classes_of, parts_of
-from trtregions.accuracy.samples import Samples
+from trtregions.accuracy.records import OutputAccuracy
 from trtregions.accuracy.simulator import Simulator, side_by_side
-from trtregions.accuracy.spool import Batch, Spool
+from trtregions.data.samples import Samples
+from trtregions.data.spool import Batch, Spool
 from trtregions.errors import InputError
 from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
-from trtregions.records import OutputAccuracy
 
 _FEW_VALUES = 8  # too few to have a spread of their own
 

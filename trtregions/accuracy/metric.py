@@ -5,10 +5,10 @@ import math
 import os
 from collections.abc import Callable
 
-from trtregions.accuracy.scripts import function_in, users_code
-from trtregions.accuracy.spool import Batch
+from trtregions.data.scripts import function_in, users_code
+from trtregions.data.spool import Batch
 from trtregions.errors import InputError
-from trtregions.files import PathLike
+from trtregions.files.inputs import PathLike
 
 Metric = PathLike | Callable[..., float]
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from trtregions.errors import InputError
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.rewrite.probes import Operand, node_as_model
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.spool import Batch
+from trtregions.data.spool import Batch
 from trtregions.graph import ops
 from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph

@@ -6,7 +6,8 @@ from trtregions.accuracy.faults import Extremes
 from trtregions.errors import InputError
 from trtregions.graph import ops
 from trtregions.graph.constants import Array
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.qdq.pairs import reach_of
 
 _TOO_LARGE, _TOO_SMALL = 8.0, 1 / 32  # the data's peak over a pair's range

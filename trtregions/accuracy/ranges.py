@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.samples import Samples
 from trtregions.accuracy.simulator import Simulator, side_by_side
+from trtregions.data.samples import Samples
 from trtregions.graph.constants import Array
 
 # A bin is a float's sign, exponent and first three bits: 8 to an octave, from 2^-14 to 2^18.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trtregions.graph.constants import Array
-from trtregions.graph.model import Node
+from trtregions.graph.node import Node
 
 # Bits of the mantissa, the exponent of the smallest normal number, and the largest value.
 _FLOAT_FORMATS = {

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from trtregions.accuracy.measure import Reading, Yardstick
-from trtregions.accuracy.samples import Samples
 from trtregions.accuracy.simulator import Simulator
+from trtregions.data.samples import Samples
 from trtregions.graph.constants import Array
 from trtregions.qdq.sites import QdqSite
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from trtregions.accuracy import rounding
 from trtregions.accuracy.operators import Operator
-from trtregions.accuracy.spool import Batch
+from trtregions.data.spool import Batch
 from trtregions.errors import InputError
 from trtregions.graph import ops
 from trtregions.graph.constants import Array
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.qdq.pairs import stored_type
 from trtregions.qdq.sites import QdqSite, qdq_sites
 

@@ -6,20 +6,21 @@ from trtregions.accuracy import faults
 from trtregions.accuracy.diagnosis import pair_sites
 from trtregions.accuracy.lab import Lab
 from trtregions.accuracy.metric import Metric
+from trtregions.accuracy.records import Sensitivity
 from trtregions.accuracy.sensitivity import Loss, site_losses, telling_batches
-from trtregions.accuracy.sources import Data
-from trtregions.api.evidence import silent
 from trtregions.cost.gains import Gains
+from trtregions.data.sources import Data
 from trtregions.engine.deployment import target_for
+from trtregions.engine.options import BuildOptions
+from trtregions.engine.progress import Progress, silent
 from trtregions.errors import InputError
 from trtregions.findings.sites import group_sites
 from trtregions.graph import ops
 from trtregions.graph.load import ModelLike, load_graph
-from trtregions.graph.model import Graph, Node
-from trtregions.options import BuildOptions, Progress
-from trtregions.predict.outlook import predicted
-from trtregions.records import Sensitivity
-from trtregions.results import AccuracyReport
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
+from trtregions.predict.deployed import predicted
+from trtregions.results.types import AccuracyReport
 from trtregions.rewrite.float_baseline import float_baseline
 
 _BATCHES_FOR_OVERFLOW = 16

@@ -3,9 +3,9 @@
 from trtregions.engine import checks
 from trtregions.engine import gpu as gpu_driver
 from trtregions.engine.choice import backend_for
+from trtregions.engine.options import BuildOptions
 from trtregions.engine.workspace import workspace
-from trtregions.options import BuildOptions
-from trtregions.results import Checkup
+from trtregions.results.types import Checkup
 
 
 @workspace()

@@ -9,12 +9,15 @@ from pathlib import Path
 
 from trtregions.accuracy.guard import Floor
 from trtregions.accuracy.lab import Lab
-from trtregions.api import evidence
 from trtregions.engine.backends import compiler_identity
 from trtregions.engine.deployment import build_options_for
 from trtregions.engine.input_shapes import require_shapes, shape_ranges, sized
+from trtregions.engine.options import BuildOptions
+from trtregions.engine.progress import Progress
 from trtregions.errors import InputError
-from trtregions.files import check_output, is_stream, script_parts
+from trtregions.evidence import build as evidence
+from trtregions.files.inputs import script_parts
+from trtregions.files.outputs import check_output, is_stream
 from trtregions.graph.constants import byte_size
 from trtregions.graph.load import ModelLike, as_proto, graph_from_proto, path_of
 from trtregions.graph.model import Graph
@@ -22,7 +25,6 @@ from trtregions.graph.save import check_destination, data_path, source_files
 from trtregions.graph.spill import spilling_beside
 from trtregions.optimize.builds import Builds
 from trtregions.optimize.journal import Journal
-from trtregions.options import BuildOptions, Progress
 from trtregions.rewrite.versions import Version
 from trtregions.targets.target import Target
 

@@ -3,16 +3,27 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from trtregions.api.evidence import Source, study
-from trtregions.api.regions import find_regions, load_with_shapes
+from trtregions.api.regions import load_with_shapes
+from trtregions.engine.options import Recording
+from trtregions.engine.progress import Progress
 from trtregions.errors import InputError
-from trtregions.files import PathLike, check_report, write_file
+from trtregions.evidence.sources import Source, engines_for
+from trtregions.files.inputs import PathLike
+from trtregions.files.outputs import check_report, write_file
 from trtregions.graph.load import ModelLike
 from trtregions.graph.save import source_files
-from trtregions.options import Progress, Recording, SearchOptions
+from trtregions.regions.options import SearchOptions
+from trtregions.regions.search import find_regions
 from trtregions.report import dot
 from trtregions.report.dot import NodeStyler
-from trtregions.results import Comparison, Coverage, EngineReport, HasPage, Quantization, Tuning
+from trtregions.results.types import (
+    Comparison,
+    Coverage,
+    EngineReport,
+    HasPage,
+    Quantization,
+    Tuning,
+)
 
 
 def draw(
@@ -45,7 +56,9 @@ def draw(
     check_report(output, [*source_files(graph), *recorded])
     shown = dot.select_nodes(graph, around, radius, all_nodes)
 
-    attribution = study(graph, source, progress).built if by == "kernels" or recorded else None
+    attribution = (
+        engines_for(graph, source, progress).built if by == "kernels" or recorded else None
+    )
     target = attribution.built_by if attribution else None
     clusters: list[dot.Cluster] = []
     if by == "regions":

@@ -1,35 +1,29 @@
 """`qdq` and `compare`: what a placement is, and which of two is better."""
 
-import dataclasses
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from trtregions.api.evidence import (
-    Source,
-    describe_deployment,
-    describe_kernel,
-    require_buildable,
-    study,
-)
-from trtregions.cost.difference import difference, require_one_model
-from trtregions.cost.totals import Costs
+from trtregions.cost.difference import require_one_model
 from trtregions.engine.input_shapes import sized
+from trtregions.engine.options import BuildOptions, Recording
+from trtregions.engine.progress import Progress
 from trtregions.engine.workspace import workspace
 from trtregions.errors import InputError
-from trtregions.findings.sites import blocker_findings
+from trtregions.evidence.build import require_buildable
+from trtregions.evidence.sources import Source, engines_for
+from trtregions.findings.blockers import blocker_findings
 from trtregions.graph import ops
 from trtregions.graph.load import ModelLike, load_graph
-from trtregions.graph.model import Graph
-from trtregions.options import BuildOptions, Progress, Recording
-from trtregions.qdq.pairs import stored_type
+from trtregions.qdq.pairs import commonest_format
 from trtregions.qdq.units import node_units, operator_counts, scheme
-from trtregions.results import Comparison, QdqReport
+from trtregions.results.comparison import comparison_of
+from trtregions.results.types import Comparison, QdqReport
 from trtregions.targets.gpus import gpu_named
 from trtregions.targets.target import Target, release_of
 
 if TYPE_CHECKING:
     from trtregions.accuracy.metric import Metric
-    from trtregions.accuracy.sources import Data
+    from trtregions.data.sources import Data
 
 
 def inspect_qdq(
@@ -101,37 +95,11 @@ def compare(
         accuracy, top1, remarks = accuracy_of_both(as_given, rival, data, reference, metric)
         notes += remarks
     sides = [
-        study(first, sources[0], progress, second).deployed,
-        study(second, sources[1], progress, first).deployed,
+        engines_for(first, sources[0], progress, second).deployed,
+        engines_for(second, sources[1], progress, first).deployed,
     ]
     for side in sides:
         if side.engine.evidence.source == "predicted":
             require_buildable(side.graph, side.target)
-    costs = Costs.of(sides[0]), Costs.of(sides[1])
-    names = (_narrow_type(first), "FP16") if b is None else ("A", "B")
-    found = difference(sides[0], sides[1], names)
-    evidence = sides[0].engine.evidence
-    return Comparison(
-        a=first.label,
-        b=second.label,
-        evidence=dataclasses.replace(evidence, notes=(*evidence.notes, *notes)),
-        evidence_b=sides[1].engine.evidence,
-        verdict=found.verdict.winner,
-        reason=found.verdict.reason,
-        signals=dict(zip("ab", found.signals, strict=True)),
-        kernels_lost=[describe_kernel(costs[0], kernel, first) for kernel in found.only_a],
-        kernels_gained=[describe_kernel(costs[1], kernel, second) for kernel in found.only_b],
-        precisions=found.precisions,
-        basis=found.verdict.basis,
-        estimate=found.estimate,
-        deployment=describe_deployment(sides[0]),
-        accuracy=accuracy,
-        top1=top1,
-        _sides=sides,
-    )
-
-
-def _narrow_type(graph: Graph) -> str:
-    kinds = Counter(stored_type(graph, node) for node in graph.nodes if node.op in ops.DEQUANTIZE)
-    kind = kinds.most_common(1)[0][0] if kinds else None
-    return (kind or "int8").removeprefix("u").upper()
+    names = (commonest_format(first).dtype.upper(), "FP16") if b is None else ("A", "B")
+    return comparison_of(sides, names, accuracy, top1, notes)

@@ -9,17 +9,19 @@ from trtregions.accuracy.calibration_cache import read_ranges
 from trtregions.accuracy.guard import Floor
 from trtregions.accuracy.lab import Lab
 from trtregions.accuracy.metric import Metric
-from trtregions.accuracy.sources import Data
-from trtregions.api import editing, evidence
+from trtregions.api import editing
 from trtregions.cost.difference import difference
 from trtregions.cost.ranking import Meter
 from trtregions.cost.totals import Costs
+from trtregions.data.sources import Data
 from trtregions.engine.deployment import target_for
 from trtregions.engine.input_shapes import shape_ranges, sized
+from trtregions.engine.options import BuildOptions
+from trtregions.engine.progress import Progress, silent
 from trtregions.engine.workspace import workspace
 from trtregions.errors import AccuracyError, InputError
-from trtregions.files import PathLike
-from trtregions.findings import placement_sites
+from trtregions.files.inputs import PathLike
+from trtregions.findings.checks import placement_sites
 from trtregions.findings.sites import group_sites
 from trtregions.graph import ops
 from trtregions.graph.load import ModelLike
@@ -31,12 +33,13 @@ from trtregions.optimize.builds import Builds
 from trtregions.optimize.preparation import prepared
 from trtregions.optimize.quantizer import Quantized, Request, quantized
 from trtregions.optimize.story import Point, Story, tried_points
-from trtregions.options import PRECISIONS, BuildOptions, Progress
 from trtregions.qdq.blockers import is_quantized
-from trtregions.records import Exemption
-from trtregions.results import Quantization
+from trtregions.qdq.formats import PRECISIONS
+from trtregions.results.descriptions import describe_deployment
+from trtregions.results.types import Quantization
 from trtregions.rewrite.editor import FIRST_OPSET_WITH_AXIS, FIRST_OPSET_WITH_HALF_SCALES
 from trtregions.rewrite.versions import Version
+from trtregions.search.records import Exemption
 from trtregions.targets import facts
 from trtregions.targets.target import Target
 
@@ -63,7 +66,7 @@ def quantize(
     With `calib`, the result meets `min_accuracy` (0.99 by default) on samples that set no scale.
     Progress is stored beside `output` until the run ends, so the same call resumes.
     """
-    options, say, path = build or BuildOptions(), progress or evidence.silent, Path(output)
+    options, say, path = build or BuildOptions(), progress or silent, Path(output)
     _check_request(precision, calib, calib_cache, min_accuracy, metric)
     given = editing.open_for_editing(model, path, options, max_builds, [calib, calib_cache, metric])
     graph = given.graph
@@ -209,7 +212,7 @@ def _report(
         output=str(path),
         precision=precision,
         evidence=dataclasses.replace(own, cached=False, notes=(*own.notes, *notes)),
-        deployment=evidence.describe_deployment(built),
+        deployment=describe_deployment(built),
         timed=False,
         builds=builds.made,
         accuracy=reading.accuracy if reading else None,

@@ -8,8 +8,6 @@ from trtregions.accuracy.guard import Guard, is_worse
 from trtregions.accuracy.lab import Lab
 from trtregions.accuracy.measure import Reading
 from trtregions.accuracy.metric import Metric
-from trtregions.accuracy.sources import Data
-from trtregions.api import evidence
 from trtregions.api.editing import (
     floor_for,
     open_builds,
@@ -18,11 +16,15 @@ from trtregions.api.editing import (
     with_data_shapes,
 )
 from trtregions.cost.ranking import Meter, judge
+from trtregions.data.sources import Data
 from trtregions.engine.deployment import target_for
 from trtregions.engine.input_shapes import sized
+from trtregions.engine.options import BuildOptions
+from trtregions.engine.progress import Progress, silent
 from trtregions.engine.workspace import workspace
 from trtregions.errors import InputError
-from trtregions.files import PathLike
+from trtregions.evidence import build as evidence
+from trtregions.files.inputs import PathLike
 from trtregions.graph import ops
 from trtregions.graph.load import ModelLike, load_graph
 from trtregions.graph.model import Graph
@@ -32,11 +34,11 @@ from trtregions.optimize.policy import Policy
 from trtregions.optimize.remainder import with_fp16_tried
 from trtregions.optimize.search import Tuner
 from trtregions.optimize.story import Point, Story, tried_points
-from trtregions.options import BuildOptions, Progress
-from trtregions.records import Closeness
-from trtregions.report.wording import listing
-from trtregions.results import Tuning
+from trtregions.results.descriptions import describe_deployment
+from trtregions.results.types import Tuning
 from trtregions.rewrite.float_baseline import float_baseline
+from trtregions.search.records import Closeness
+from trtregions.text.phrases import listing
 
 _DAMAGED = 0.95
 _UNCHECKED = "Accuracy was not checked. Give --calib, and --reference if you have the float model."
@@ -62,7 +64,7 @@ def tune(
     With `calib`, the result is as accurate against `reference` as the model was, or else meets
     `min_accuracy`. Progress is stored beside `output` until the run ends, so the same call resumes.
     """
-    options, say, target = build or BuildOptions(), progress or evidence.silent, Path(output)
+    options, say, target = build or BuildOptions(), progress or silent, Path(output)
     guarded = {
         "--min-similarity": min_similarity,
         "--reference": reference,
@@ -160,7 +162,7 @@ def tune(
         fp16_verdict=judge(after, fp16).winner if fp16 else None,
         similarity=closeness.to_original if closeness else None,
         closeness=closeness,
-        deployment=evidence.describe_deployment(end),
+        deployment=describe_deployment(end),
         accuracy=closeness.to_float_after if closeness else None,
         reference=float_model.label if float_model else None,
         warnings=tuple(warnings),

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from trtregions.errors import InputError
-from trtregions.files import read_text
+from trtregions.files.inputs import read_text
 
 SCHEMA = 1
 

@@ -7,10 +7,13 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
-from trtregions import options
 from trtregions.cli.config import apply_config
+from trtregions.cli.shapes import parse_dims, parse_shapes
+from trtregions.engine.options import BACKENDS, BuildOptions, Recording, Shapes
 from trtregions.errors import InputError
-from trtregions.options import BuildOptions, Recording, SearchOptions
+from trtregions.findings.records import SEVERITIES
+from trtregions.regions.options import SEARCHES, SearchOptions
+from trtregions.targets.target import COMPILERS
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 Flags = dict[str, Any]
@@ -30,8 +33,8 @@ def _together(*decorators: Callable[[Any], Any]) -> Callable[[_F], _F]:
     return decorate
 
 
-def _shapes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> options.Shapes:
-    return {name: dims for text in texts for name, dims in options.parse_shapes(text).items()}
+def _shapes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> Shapes:
+    return {name: dims for text in texts for name, dims in parse_shapes(text).items()}
 
 
 def _shape_flag(*names: str, text: str) -> Callable[[Any], Any]:
@@ -66,14 +69,14 @@ json_output = click.option(
 html_output = click.option("--html", type=PATH, help="Write a report that works offline.")
 fail_on = click.option(
     "--fail-on",
-    type=click.Choice(options.SEVERITIES),
+    type=click.Choice(SEVERITIES),
     help="Exit with 1 if a finding is this severe or worse.",
 )
 sm = click.option("--sm", callback=_sm, metavar="89", help="Target compute capability.")
 gpu = click.option("--gpu", metavar="NAME", help="Target GPU, such as a100, rtx4090 or orin-agx.")
 deploy = click.option(
     "--deploy",
-    type=click.Choice(options.COMPILERS),
+    type=click.Choice(COMPILERS),
     help="The compiler that you ship with. Default: tensorrt; rtx with --backend rtx.",
 )
 release = click.option(
@@ -90,8 +93,8 @@ shape = _together(
     ),
 )
 search = _together(
-    click.option("--search", type=click.Choice(options.SEARCHES), help="How to find regions."),
-    click.option("--rules", type=click.Choice(options.COMPILERS), help="Whose fusion to predict."),
+    click.option("--search", type=click.Choice(SEARCHES), help="How to find regions."),
+    click.option("--rules", type=click.Choice(COMPILERS), help="Whose fusion to predict."),
     click.option(
         "--max-sequence-size",
         type=click.IntRange(1),
@@ -136,7 +139,7 @@ timeout = click.option(
 build = _together(
     click.option(
         "--backend",
-        type=click.Choice(options.BACKENDS),
+        type=click.Choice(BACKENDS),
         default="auto",
         help="Where a GPU answers, auto takes tensorrt or else trtexec; otherwise rtx. predict "
         "builds nothing.",
@@ -203,9 +206,9 @@ def search_options(flags: Flags) -> SearchOptions:
     return SearchOptions(**{name: flags[name] for name in names})
 
 
-def sizes(flags: Flags, key: str = "shapes") -> options.Shapes:
+def sizes(flags: Flags, key: str = "shapes") -> Shapes:
     """What that flag gives, with what --dim adds to it."""
-    dims = {name: own for text in flags["dims"] for name, own in options.parse_dims(text).items()}
+    dims = {name: own for text in flags["dims"] for name, own in parse_dims(text).items()}
     if key == "shapes":
         return {name: own[len(own) // 2] for name, own in dims.items()} | dict(flags[key])
     end = 0 if key == "min_shapes" else -1
@@ -241,5 +244,5 @@ def source(flags: Flags) -> BuildOptions | Recording:
 
 
 def is_severe(severity: str, threshold: str | None) -> bool:
-    order = options.SEVERITIES
+    order = SEVERITIES
     return threshold is not None and order.index(severity) <= order.index(threshold)

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from trtregions.engine.progress import Progress
 from trtregions.errors import BuildError, InputError, TrtRegionsError
-from trtregions.files import check_output, check_report, is_stream, script_parts, write_report
-from trtregions.options import Progress
+from trtregions.files.inputs import script_parts
+from trtregions.files.outputs import check_output, check_report, is_stream, write_report
 from trtregions.report.wording import visible
 
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@ from typing import Any
 import click
 
 import trtregions
-from trtregions import options
 from trtregions.cli import flags, output
+from trtregions.qdq.formats import INT8, PRECISIONS
 
 
 @click.command("quantize")
@@ -14,9 +14,7 @@ from trtregions.cli import flags, output
 @click.option(
     "--calib-cache", type=flags.PATH, help="Take ranges from a TensorRT calibration cache."
 )
-@click.option(
-    "--precision", type=click.Choice(options.PRECISIONS), default="int8", show_default=True
-)
+@click.option("--precision", type=click.Choice(PRECISIONS), default=INT8.name, show_default=True)
 @click.option(
     "--min-accuracy",
     type=float,

@@ -106,7 +106,7 @@ def _threshold_code(result: trtregions.Validation, given: flags.Flags) -> int:
 
 
 def _document(model: str, outcome: trtregions.Validation | TrtRegionsError) -> dict[str, Any]:
-    from trtregions.json_form import SCHEMA, plain
+    from trtregions.results.json_form import SCHEMA, plain
 
     if not isinstance(outcome, TrtRegionsError):
         return outcome.to_dict()

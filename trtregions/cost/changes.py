@@ -10,7 +10,7 @@ from trtregions.engine.kernels import Kernel
 from trtregions.engine.wiring import Wiring
 from trtregions.graph import ops
 from trtregions.graph.disjoint import DisjointSets
-from trtregions.graph.model import Node
+from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin
 from trtregions.match.attribution import Attribution
 

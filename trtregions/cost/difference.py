@@ -6,13 +6,14 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
 from trtregions.cost.ranking import Meter, Verdict, judge, plausible_range
+from trtregions.cost.records import Estimate, PrecisionChange, Signals
 from trtregions.cost.totals import Costs, with_article
 from trtregions.engine.kernels import Kernel
 from trtregions.errors import InputError
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.match.attribution import Attribution
-from trtregions.records import Estimate, PrecisionChange, Signals
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from trtregions.cost.estimate import estimate_ms
 from trtregions.cost.totals import Costs
 from trtregions.engine.kernels import Kernel
 from trtregions.graph import dtypes, ops
-from trtregions.graph.model import Node
+from trtregions.graph.node import Node
 from trtregions.graph.walks import Port, ports_reading
 from trtregions.match.attribution import Attribution
 from trtregions.qdq.sites import QdqSite

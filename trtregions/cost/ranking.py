@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from trtregions.cost.estimate import ERROR
+from trtregions.cost.records import Signals
 from trtregions.cost.totals import Costs
 from trtregions.engine.kernels import Kernel
+from trtregions.engine.records import Latency
 from trtregions.graph import dtypes, ops
 from trtregions.graph.attention import attention_blocks
 from trtregions.match.attribution import Attribution
-from trtregions.records import Latency, Signals
 
 # Two builds of one model differ by about this much, however steady each one's runs are.
 MIN_NOISE = 0.02

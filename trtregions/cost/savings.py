@@ -8,6 +8,7 @@ from trtregions.cost.totals import Costs
 from trtregions.engine.kernels import Kernel
 from trtregions.engine.layers import LayerTensor
 from trtregions.graph import dtypes
+from trtregions.qdq.formats import INT8
 
 
 class Saving(NamedTuple):
@@ -21,15 +22,15 @@ def removed(kernels: Iterable[Kernel]) -> list[Saving]:
     return [Saving(kernel, is_removed=True) for kernel in kernels]
 
 
-def narrowed(kernel: Kernel, tensors: Iterable[LayerTensor], to: str = "int8") -> Saving:
-    """The kernel, once those of `tensors` that are wider have this type."""
+def narrowed(kernel: Kernel, tensors: Iterable[LayerTensor]) -> Saving:
+    """Return what a kernel saves once the float tensors among `tensors` have 8 bits."""
     wide = (tensor for tensor in tensors if tensor.dtype in dtypes.FLOAT and tensor.bytes)
-    saved = sum(max(0, (t.bytes or 0) - t.size * dtypes.bits(to) // 8) for t in wide)
-    return Saving(kernel, bytes=saved)
+    return Saving(kernel, bytes=sum((tensor.bytes or 0) - tensor.size for tensor in wide))
 
 
-def recomputed(kernel: Kernel, precision: str) -> Saving:
-    return narrowed(kernel, kernel.layer.inputs, precision)._replace(precision=precision)
+def in_8_bits(kernel: Kernel) -> Saving:
+    """Return what a float kernel saves once it reads and computes in 8 bits."""
+    return narrowed(kernel, kernel.layer.inputs)._replace(precision=INT8.dtype)
 
 
 def gain_ms(savings: Iterable[Saving], costs: Costs) -> float:

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from trtregions.cost.estimate import ERROR, estimate_ms
+from trtregions.cost.records import Time
 from trtregions.cost.work import Work, work_of
 from trtregions.engine.kernels import Kernel
+from trtregions.engine.records import Evidence
 from trtregions.graph.model import Graph
 from trtregions.match.attribution import Attribution
-from trtregions.records import Evidence, Time
 from trtregions.targets.target import Target
 
 _MIN_ESTIMATED_SHARE = 0.9

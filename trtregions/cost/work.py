@@ -7,7 +7,8 @@ from typing import NamedTuple
 from trtregions.engine.kernels import Kernel
 from trtregions.engine.layers import ONLY_MOVES, Layer, LayerTensor
 from trtregions.graph import dtypes, ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 
 KINDS = ("convolution", "gemm", "attention", "pointwise", "pooling", "reformat", "plugin", "other")
 _KIND_BY_WORD = {

@@ -10,22 +10,24 @@ from trtregions.engine import cache, installed, logs, process, trtexec
 from trtregions.engine import gpu as gpu_driver
 from trtregions.engine.builder_flags import STRONG
 from trtregions.engine.choice import builder_for, choose_job, passed_over
+from trtregions.engine.deployment import half_types
 from trtregions.engine.input_shapes import Range, optimal_shapes, require_shapes, shape_ranges
+from trtregions.engine.inspector import metadata_of, parse_metadata
 from trtregions.engine.job import Job
 from trtregions.engine.layer_info import engine_info, read_layer_text
-from trtregions.engine.layers import EngineInfo, Record, metadata_of, parse_metadata
+from trtregions.engine.layers import EngineInfo, Record
+from trtregions.engine.options import BuildOptions
 from trtregions.engine.profiles import with_matched_times
+from trtregions.engine.progress import Progress
+from trtregions.engine.records import Evidence, Latency
 from trtregions.engine.timing_cache import timing_cache_for
 from trtregions.engine.workspace import workspace
 from trtregions.errors import BackendError, InputError
-from trtregions.files import PathLike
+from trtregions.files.inputs import PathLike
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.graph.staging import StagedModel
-from trtregions.options import BuildOptions, Progress
-from trtregions.qdq.pairs import stored_type
-from trtregions.records import Evidence, Latency
-from trtregions.targets.target import Target
+from trtregions.qdq.pairs import format_of
 
 _Result = dict[str, Any]
 
@@ -94,7 +96,7 @@ def load_engine(path: PathLike, options: BuildOptions, progress: Progress) -> En
     found = _recorded(result)
     notes = [*found.evidence.notes, *passed_over(options, gpu)]
     evidence = dataclasses.replace(_evidence(result, job, options, notes), file=file)
-    target = Target.of(evidence)._replace(gpu=builder_for(options).gpu)
+    target = evidence.built_by._replace(gpu=builder_for(options).gpu)
     engine = dataclasses.replace(found, evidence=evidence, deployment=target)
     return _timed(engine, result, result.get("times", ()))
 
@@ -125,13 +127,11 @@ def _build(staged: StagedModel, job: Job, options: BuildOptions, progress: Progr
 
 
 def _for_model(job: Job, graph: Graph, staged: StagedModel, ranges: dict[str, Range]) -> Job:
-    stored = {stored_type(graph, node) or "int8" for node in graph.nodes if node.op in ops.QDQ}
-    floats = {known.dtype for known in graph.inputs.values()}
-    floats |= {graph.dtype(name) for name in graph.constants.tensors}
+    stored = {format_of(graph, node).signed.dtype for node in graph.nodes if node.op in ops.QDQ}
     return dataclasses.replace(
         job,
-        quantized_types=sorted({"int8" if kind == "uint8" else kind for kind in stored}),
-        half_types=[kind for kind in ("fp16", "bf16") if kind in floats],
+        quantized_types=sorted(stored),
+        half_types=half_types(graph),
         ranges={
             staged.plain(name): [list(dims) for dims in given[:3]]
             for name, given in ranges.items()

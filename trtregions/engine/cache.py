@@ -10,7 +10,7 @@ from typing import Any
 import platformdirs
 
 from trtregions.errors import InputError
-from trtregions.files import write_file
+from trtregions.files.outputs import write_file
 
 _FORMAT = "layers-1"
 

@@ -6,9 +6,9 @@ import shlex
 from trtregions.engine import installed, process, timer, trtexec
 from trtregions.engine.gpu import Device, driver_status
 from trtregions.engine.job import Job
+from trtregions.engine.options import BuildOptions
+from trtregions.engine.records import Check
 from trtregions.errors import BackendError
-from trtregions.options import BuildOptions
-from trtregions.records import Check
 
 _NAMES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
 

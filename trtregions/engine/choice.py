@@ -10,8 +10,8 @@ from trtregions.engine import installed, trtexec, trtexec_arguments
 from trtregions.engine.gpu import Device
 from trtregions.engine.job import Job
 from trtregions.engine.machines import machine_for
+from trtregions.engine.options import BuildOptions
 from trtregions.errors import BackendError, InputError
-from trtregions.options import BuildOptions
 from trtregions.targets import facts, gpus
 from trtregions.targets.gpus import Gpu
 from trtregions.targets.target import DEFAULT_SM

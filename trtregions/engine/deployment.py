@@ -5,12 +5,13 @@ import dataclasses
 from trtregions.engine import choice
 from trtregions.engine import gpu as gpu_driver
 from trtregions.engine.layers import EngineInfo
+from trtregions.engine.options import BuildOptions, Recording
 from trtregions.engine.workspace import workspace
 from trtregions.errors import InputError
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
-from trtregions.options import BuildOptions, Recording
-from trtregions.qdq.pairs import stored_type
+from trtregions.qdq.formats import NVFP4
+from trtregions.qdq.pairs import format_of
 from trtregions.targets import facts, gpus
 from trtregions.targets.target import DEFAULT_SM, Target, release_of
 
@@ -44,11 +45,12 @@ def target_for(options: BuildOptions, *graphs: Graph, will_have_qdq: bool = Fals
     target = target._replace(takes_zero_points=_ASYMMETRIC_DLA in options.trtexec_args)
     if options.strongly_typed or options.backend == "mock":
         return target._replace(allows_fp16=options.fp16 or options.best)
-    return _with_usual_typing(target, options.fp16 or options.best or will_have_qdq, graphs)
+    stays_fp32 = will_have_qdq and not target.ask(facts.HALF_SCALES)
+    return _with_usual_typing(target, options.fp16 or options.best or stays_fp32, graphs)
 
 
 def recorded_target(recording: Recording, engine: EngineInfo, *graphs: Graph) -> Target:
-    target = engine.deployment or Target.of(engine.evidence)
+    target = engine.deployment or engine.evidence.built_by
     if recording.gpu:
         gpu = gpus.gpu_named(recording.gpu)
         if target.sm not in (None, gpu.sm):
@@ -89,9 +91,9 @@ def build_options_for(options: BuildOptions, target: Target, graph: Graph) -> Bu
     if named and (sm not in facts.RTX_SMS or lacks_gemm):
         named = facts.RTX_STAND_INS.get(sm, DEFAULT_SM)
     if target.ask(facts.EMULATES_FP4) and any(
-        stored_type(graph, node) == "fp4" for node in graph.nodes if node.op in ops.DEQUANTIZE
+        format_of(graph, node) == NVFP4 for node in graph.nodes if node.op in ops.DEQUANTIZE
     ):
-        named = facts.RTX_STAND_INS[facts.FIRST_SM["fp4"]]
+        named = facts.RTX_STAND_INS[facts.FIRST_SM[NVFP4.dtype]]
     own_types = dataclasses.replace(options, fp16=False, bf16=False, int8=False, best=False)
     return dataclasses.replace(own_types, backend="rtx", sm=named, strongly_typed=None)
 
@@ -105,7 +107,17 @@ def _compiler(options: BuildOptions) -> str:
 
 
 def _with_usual_typing(target: Target, fp16: bool, graphs: tuple[Graph, ...]) -> Target:
-    """A Q/DQ model is built with FP16 allowed, as by `trtexec --best`, where the release can."""
+    """Allow FP16 where the user asks, or where a build of these models would by default.
+
+    That is for an FP32 model with Q/DQ, as by `trtexec --best`. One that has half types has chosen
+    what stays in FP32, so it is built strongly typed.
+    """
     can = target.compiler == "tensorrt" and (not target.release or target.ask(facts.WEAK_TYPING))
-    is_quantized = any(graph.has_activation_qdq for graph in graphs)
-    return target._replace(allows_fp16=bool(can and (fp16 or is_quantized)))
+    is_usual = any(graph.has_activation_qdq and not half_types(graph) for graph in graphs)
+    return target._replace(allows_fp16=bool(can and (fp16 or is_usual)))
+
+
+def half_types(graph: Graph) -> list[str]:
+    """Return the 16-bit float types among a model's inputs and constants."""
+    types = {graph.dtype(name) for name in (*graph.inputs, *graph.constants.tensors)}
+    return [dtype for dtype in ("fp16", "bf16") if dtype in types]

@@ -1,16 +1,19 @@
 """Checks the user's shapes against a model's inputs, and makes one optimization profile."""
 
+import dataclasses
 import fnmatch
 import re
 import shlex
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from trtregions.engine.options import BuildOptions, Shapes
 from trtregions.errors import InputError
 from trtregions.graph.model import Graph
-from trtregions.graph.shapes import Shape
 from trtregions.graph.symbols import input_symbols, parts_of, size_of
-from trtregions.options import BuildOptions, Shapes
+from trtregions.graph.tensor_types import Shape
+
+_SHAPE_FIELDS = ("shapes", "min_shapes", "opt_shapes", "max_shapes")
 
 if TYPE_CHECKING:
     from trtregions.engine.layers import EngineInfo
@@ -220,3 +223,23 @@ def _declared(graph: Graph, name: str) -> str:
 
 def _spell(shape: Shape) -> str:
     return "x".join(str(dim) if dim is not None else "?" for dim in shape) or "scalar"
+
+
+def require_known_inputs(options: BuildOptions, graphs: Iterable[Graph]) -> None:
+    """Refuse a shape that applies to none of several models."""
+    unused = {k: size for name in _SHAPE_FIELDS for k, size in getattr(options, name).items()}
+    for graph in graphs if unused else ():
+        unused = {k: size for k, size in unused.items() if not applies_to(graph, k, size)}
+    if unused:
+        raise InputError(
+            f"None of the models has an input named {min(unused)}, or such a dimension."
+        )
+
+
+def for_own_inputs(options: BuildOptions, graph: Graph) -> BuildOptions:
+    """Return the options without the shapes that are meant for other models."""
+    own: dict[str, Any] = {
+        name: {k: dims for k, dims in getattr(options, name).items() if applies_to(graph, k, dims)}
+        for name in _SHAPE_FIELDS
+    }
+    return dataclasses.replace(options, **own)

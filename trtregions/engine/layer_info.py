@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trtregions.engine import logs
-from trtregions.engine.layers import MYELIN_STEP, EngineInfo, Record, read_layer
+from trtregions.engine.inspector import read_layer, records_of
+from trtregions.engine.layers import MYELIN_STEP, EngineInfo, Record
 from trtregions.engine.profiles import looks_like_profile
+from trtregions.engine.records import Evidence, Latency
 from trtregions.errors import InputError
-from trtregions.files import PathLike, read_text
-from trtregions.records import Evidence, Latency
+from trtregions.files.inputs import PathLike, read_text
 from trtregions.targets.gpus import Gpu
 from trtregions.targets.target import Target
 
@@ -78,7 +79,7 @@ def layer_info_json(engine: EngineInfo, target: Target, placement: Mapping[str, 
         "latency": engine.latency and engine.latency._asdict(),
         "ms": [layer.ms for layer in engine.layers] if any(x.ms for x in engine.layers) else None,
     }
-    return json.dumps({"Layers": engine.records, SAVED_KEY: saved}, indent=1) + "\n"
+    return json.dumps({"Layers": records_of(engine), SAVED_KEY: saved}, indent=1) + "\n"
 
 
 def _read(
@@ -141,7 +142,7 @@ def _read(
     engine = engine_info(records, evidence)
     if SAVED_KEY in document:
         return _restore(engine, document[SAVED_KEY], label)
-    logged = Target.of(evidence)._replace(gpu=logs.logged_gpu(text))
+    logged = evidence.built_by._replace(gpu=logs.logged_gpu(text))
     return dataclasses.replace(engine, deployment=logged)
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Protocol
 
 from trtregions.engine.process import supervise
+from trtregions.engine.progress import Progress
 from trtregions.engine.ssh import Host
 from trtregions.engine.workspace import no_room, workspace
 from trtregions.errors import BackendError
-from trtregions.options import Progress
 
 
 class Machine(Protocol):

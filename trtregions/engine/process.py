@@ -15,11 +15,11 @@ from typing import Any
 
 from trtregions import errors
 from trtregions.engine.job import PROGRESS_MARK, Job
+from trtregions.engine.progress import Progress
 from trtregions.engine.timing_cache import TimingCache
 from trtregions.engine.workspace import no_room, workspace
 from trtregions.errors import BuildError, TrtRegionsError, UnfinishedBuildError
 from trtregions.graph.staging import StagedModel
-from trtregions.options import Progress
 
 POLL_SECONDS = 0.02
 _BOOTSTRAP = (
@@ -51,7 +51,7 @@ def run_build(
         try:
             result = _ask(folder, job, {"model": str(model), "data": str(data)}, timeout, progress)
         except TrtRegionsError as error:
-            raise type(error)(staged.to_user_names(str(error))) from None
+            raise staged.in_user_names(error) from None
         if tactics and own.exists():
             tactics.update(own.read_bytes())
     return result

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 from trtregions.engine.layers import EngineInfo
 from trtregions.engine.logs import undecorated
+from trtregions.engine.records import Latency
 from trtregions.errors import BackendError, InputError
-from trtregions.files import PathLike, read_text
-from trtregions.records import Latency
+from trtregions.files.inputs import PathLike, read_text
 
 Times = Sequence[tuple[str, float]]
 

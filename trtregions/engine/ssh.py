@@ -16,8 +16,8 @@ from collections.abc import Iterable, Sequence
 from typing import IO
 
 from trtregions.engine.process import POLL_SECONDS, timed_out
+from trtregions.engine.progress import Progress
 from trtregions.errors import BackendError, InputError
-from trtregions.options import Progress
 
 _LOOP = 'while IFS= read -r line; do eval "$line"; done'
 _SET_UP = (

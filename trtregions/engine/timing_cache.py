@@ -5,10 +5,11 @@ import re
 from pathlib import Path
 
 from trtregions.engine.cache import cache_folder
+from trtregions.engine.options import BuildOptions
 from trtregions.engine.workspace import workspace
 from trtregions.errors import InputError
-from trtregions.files import check_output, read_bytes, write_file
-from trtregions.options import BuildOptions
+from trtregions.files.inputs import read_bytes
+from trtregions.files.outputs import check_output, write_file
 
 _MOST_BYTES = 1 << 31
 

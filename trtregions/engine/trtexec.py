@@ -15,12 +15,13 @@ from trtregions.engine import trtexec_arguments as arguments
 from trtregions.engine.builder_flags import builder_flags
 from trtregions.engine.job import Job
 from trtregions.engine.machines import Machine, machine_for
+from trtregions.engine.options import BuildOptions
+from trtregions.engine.progress import Progress
 from trtregions.engine.timing_cache import timing_cache_for
 from trtregions.engine.workspace import workspace
 from trtregions.errors import BackendError, BuildError, InputError, TrtRegionsError, listed
 from trtregions.graph.constants import Extent
 from trtregions.graph.staging import StagedModel
-from trtregions.options import BuildOptions, Progress
 from trtregions.targets.gpus import Gpu
 from trtregions.targets.target import Release, release_of
 
@@ -121,7 +122,7 @@ def build(
     try:
         result = _run(command, job, options, progress)
     except TrtRegionsError as error:
-        raise type(error)(staged.to_user_names(str(error))) from None
+        raise staged.in_user_names(error) from None
     tactics.update(machine.take(arguments.TIMING_CACHE))
     return result | {"flags": flags, "command": staged.to_user_names(result["command"])}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trtregions.errors import UnfinishedBuildError
-from trtregions.janitor import Watch, cleaning
+from trtregions.files.cleanup import Watch, cleaning
 
 _T = TypeVar("_T")
 

@@ -15,7 +15,8 @@ from trtregions.findings.lookups import (
 )
 from trtregions.findings.sites import Site
 from trtregions.graph import dtypes, ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin
 from trtregions.match.attribution import Attribution
 from trtregions.qdq.pairs import Pair, pair_before, pair_of, scale_key, stored_type

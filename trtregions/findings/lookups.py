@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from trtregions.engine.kernels import Kernel
 from trtregions.engine.layers import LayerTensor
 from trtregions.graph import dtypes, ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.match.attribution import Attribution
+from trtregions.qdq.formats import INT8
 from trtregions.qdq.pairs import pair_before
 from trtregions.qdq.precision import lacks_a_kernel
 from trtregions.targets import facts
@@ -35,7 +37,9 @@ def must_stay_float(attribution: Attribution, node: Node, narrow_type: str | Non
     """Whether its kernel holds a convolution that the target cannot run in this type."""
     kernel, target = attribution.kernel_of(node), attribution.target_of(node)
     members = attribution.members(kernel) if kernel else []
-    return any(lacks_a_kernel(attribution.graph, n, narrow_type or "int8", target) for n in members)
+    return any(
+        lacks_a_kernel(attribution.graph, n, narrow_type or INT8.dtype, target) for n in members
+    )
 
 
 def leaves_out(graph: Graph, conv: Node, reader: Node) -> bool:

@@ -7,12 +7,8 @@ from dataclasses import dataclass
 from trtregions.cost.savings import Saving, gain_ms
 from trtregions.cost.totals import Costs
 from trtregions.engine.kernels import Kernel
-from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
-from trtregions.qdq.blockers import blockers
-from trtregions.qdq.parsers import Blocker
-from trtregions.records import Finding
-from trtregions.targets.target import Target
+from trtregions.findings.records import Finding
+from trtregions.graph.node import Node
 
 
 @dataclass(frozen=True)
@@ -49,23 +45,6 @@ def group_sites(sites: Iterable[Site], costs: Costs | None) -> list[Finding]:
             f.severity == "note",
         ),
     )
-
-
-def blocker_findings(graph: Graph, target: Target) -> list[Finding]:
-    """They point to `tune` only if it can repair every error, since one is enough to fail."""
-    found, sites = list(blockers(graph, target)), []
-
-    def is_mended(blocker: Blocker) -> bool:
-        return blocker.repairable and blocker.node.output not in graph.inside_functions
-
-    can_tune = all(is_mended(blocker) for blocker in found if blocker.severity == "error")
-    for blocker in found:
-        code, node, message, fix, cause, severity, _ = blocker
-        if can_tune and is_mended(blocker) and severity != "note":
-            fix += " Or `trtregions tune` repairs this file."
-        qdq = [node] if node.op in ops.QDQ and severity == "error" else []
-        sites.append(Site(code, cause, message, fix, [node], qdq, (), severity, "graph"))
-    return group_sites(sites, None)
 
 
 def places_of(findings: Iterable[Finding], sites: Iterable[Site], costs: Costs) -> list[list[Site]]:

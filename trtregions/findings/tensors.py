@@ -19,7 +19,8 @@ from trtregions.findings.lookups import (
 )
 from trtregions.findings.sites import Site
 from trtregions.graph import dtypes, ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin, parameter
 from trtregions.match.attribution import Attribution
 from trtregions.qdq.pairs import pair_before, quantizers_of, scale_key
@@ -306,7 +307,7 @@ def misaligned_channels(attribution: Attribution) -> Iterator[Site]:
                     f"The grouped convolution {conv.name} reads {read.dims[1]} channels in "
                     f"place of {groups * per_group}: the 8-bit kernel pads every group.",
                     "It has no fast FP8 kernel: quantize it to INT8, or leave it in FP16."
-                    if kernel.precision == "fp8"
+                    if facts.kernels_for(kernel.precision or "").needs_whole_channel_groups
                     else "Time the model with its depthwise convolutions left in FP16.",
                     [conv],
                     savings=[

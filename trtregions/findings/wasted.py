@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from trtregions.cost.savings import Saving, recomputed, removed
+from trtregions.cost.savings import Saving, in_8_bits, removed
 from trtregions.findings.lookups import converters, homes, skip_dequantizers
 from trtregions.findings.sites import Site
 from trtregions.graph import ops
@@ -96,7 +96,7 @@ def wasted_qdq(attribution: Attribution) -> Iterator[Site]:
             [node],
             qdq,
             [
-                *(recomputed(k, "int8") if any(expected.faults) else Saving(k) for k in own),
+                *(in_8_bits(k) if any(expected.faults) else Saving(k) for k in own),
                 *removed(converters(attribution, every + requantizers)),
                 *removed(dq for k in own for dq in skip_dequantizers(attribution, k)),
             ],

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 
-from trtregions.cost.savings import narrowed, recomputed, removed
+from trtregions.cost.savings import in_8_bits, narrowed, removed
 from trtregions.cost.totals import Costs
 from trtregions.engine.kernels import Kernel
 from trtregions.engine.layers import LayerTensor
@@ -142,7 +142,7 @@ def _float_islands(kernels: Sequence[Kernel], wiring: Wiring, costs: Costs) -> I
                 "Quantize its weight too, or remove the pair. `trtregions validate` with the ONNX "
                 "model names the cause.",
                 [],
-                savings=[recomputed(kernel, "int8"), *removed(before + after)],
+                savings=[in_8_bits(kernel), *removed(before + after)],
             )
 
 

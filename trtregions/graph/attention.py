@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 
 _MAX_STEPS = 16
 

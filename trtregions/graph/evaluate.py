@@ -1,17 +1,15 @@
 """Evaluates the few operators that exporters use to compute shapes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
 
-if TYPE_CHECKING:
-    from trtregions.graph.constants import Array
-    from trtregions.graph.model import Graph, Node
+from trtregions.graph.constants import Array
+from trtregions.graph.node import Node
+from trtregions.graph.topology import Topology
 
 MAX_ELEMENTS = 64
 
@@ -79,7 +77,7 @@ RULES: dict[str, Callable[[Node, Sequence[Array]], Any]] = {
 }
 
 
-def filled(node: Node, dims: Array, graph: Graph, most: int = MAX_ELEMENTS) -> Array | None:
+def filled(node: Node, dims: Array, graph: Topology, most: int = MAX_ELEMENTS) -> Array | None:
     """The result of a ConstantOfShape."""
     if dims.ndim != 1 or dims.min(initial=0) < 0 or math.prod(dims.tolist()) > most:
         return None
@@ -87,7 +85,7 @@ def filled(node: Node, dims: Array, graph: Graph, most: int = MAX_ELEMENTS) -> A
     return np.full(dims, onnx.numpy_helper.to_array(fill[0]).ravel()[0] if fill else np.float32(0))
 
 
-def evaluate(node: Node, arguments: Sequence[Array], graph: Graph) -> Array | None:
+def evaluate(node: Node, arguments: Sequence[Array], graph: Topology) -> Array | None:
     """The node's small output, or None where it is large, invalid or not shape arithmetic."""
     try:
         if node.op == "ConstantOfShape":

@@ -14,10 +14,11 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
 
 from trtregions.errors import InputError
-from trtregions.files import read_bytes
+from trtregions.files.inputs import read_bytes
 from trtregions.graph import constants, ops
 from trtregions.graph.functions import inline_functions
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 
 if TYPE_CHECKING:
     import onnx_graphsurgeon as gs

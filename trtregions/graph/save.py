@@ -6,7 +6,7 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto
 
 from trtregions.errors import InputError
-from trtregions.files import check_output, is_stream, replacing, write_file
+from trtregions.files.outputs import check_output, is_stream, replacing, write_file
 from trtregions.graph import constants
 from trtregions.graph.constants import Extent
 from trtregions.graph.load import read_proto

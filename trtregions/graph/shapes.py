@@ -4,61 +4,30 @@ ONNX's own whole-model inference stops at the Where, Equal and Mod nodes that ex
 into shape computations, and it needs a sorted graph with every attribute present.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
 
 from trtregions.graph import dtypes, ops
+from trtregions.graph.constants import Array
 from trtregions.graph.evaluate import MAX_ELEMENTS, evaluate
+from trtregions.graph.node import Node
 from trtregions.graph.static_shapes import static_shape
-
-if TYPE_CHECKING:
-    from trtregions.graph.constants import Array
-    from trtregions.graph.model import Graph, Node
-
-Shape = tuple[int | None, ...]
+from trtregions.graph.tensor_types import UNKNOWN, TensorType, declared_type, value_info
+from trtregions.graph.topology import Topology
 
 
-class TensorType(NamedTuple):
-    dtype: str | None
-    shape: Shape | None
-
-    @property
-    def static_shape(self) -> tuple[int, ...] | None:
-        if self.shape is None or None in self.shape:
-            return None
-        return self.shape  # type: ignore[return-value]
-
-
-UNKNOWN = TensorType(None, None)
-
-
-def declared_type(value: onnx.ValueInfoProto) -> TensorType:
-    tensor = value.type.tensor_type
-    shape = None
-    if tensor.HasField("shape"):
-        shape = tuple([d.dim_value if d.dim_value > 0 else None for d in tensor.shape.dim])
-    return TensorType(dtypes.FROM_ONNX.get(tensor.elem_type), shape)
-
-
-def value_info(name: str, known: TensorType) -> onnx.ValueInfoProto:
-    code = dtypes.TO_ONNX.get(known.dtype or "", 0)
-    return onnx.helper.make_tensor_value_info(name, code, known.shape)
-
-
-def infer_types(graph: Graph) -> dict[str, TensorType]:
+def infer_types(graph: Topology) -> dict[str, TensorType]:
     with np.errstate(all="ignore"):  # A model may divide a shape by zero.
         return _Inference(graph).run()
 
 
 class _Inference:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Topology) -> None:
         self.graph = graph
         main = graph.proto.graph
         self.types = {v.name: declared_type(v) for v in (*main.value_info, *main.output)}

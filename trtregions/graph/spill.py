@@ -9,8 +9,8 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from trtregions.errors import InputError
-from trtregions.files import is_stream, write_file
-from trtregions.janitor import cleaning
+from trtregions.files.cleanup import cleaning
+from trtregions.files.outputs import is_stream, write_file
 
 _SUFFIX = ".trtregions-weights"
 SMALLEST_BYTES = 1 << 16

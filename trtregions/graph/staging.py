@@ -15,10 +15,11 @@ import onnx
 from google.protobuf.message import EncodeError
 from onnx import ModelProto, TensorProto
 
-from trtregions.errors import InputError
+from trtregions.errors import BuildError, InputError, TrtRegionsError
 from trtregions.graph import constants, dtypes, ops
 from trtregions.graph.constants import Extent, byte_size
 from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import origin
 
 _PLAIN_NAME = re.compile(r"QN(\d+)N\d*N|QT(\d+)T")
@@ -109,6 +110,19 @@ class StagedModel:
 
     def to_user_names(self, text: str) -> str:
         return _PLAIN_NAME.sub(self._user_name, text)
+
+    def in_user_names(self, error: TrtRegionsError) -> TrtRegionsError:
+        """Translate a build's error, and record which of the user's nodes it names."""
+        translated = type(error)(self.to_user_names(str(error)))
+        if isinstance(translated, BuildError):
+            nodes = map(self._named_node, _PLAIN_NAME.finditer(str(error)))
+            translated.nodes = frozenset(node.name for node in nodes if node)
+        return translated
+
+    def _named_node(self, match: re.Match[str]) -> Node | None:
+        if match[1]:
+            return self._graph.nodes[int(match[1])]
+        return self._graph.producers.get(self._user_name(match))
 
     def owners(self, names: Iterable[str]) -> list[str]:
         """The user's nodes. One inside an If or Loop stands for the node that owns it."""

@@ -3,24 +3,20 @@
 ONNX gives the same answers, but takes longer for them than a whole search does.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from trtregions.graph import ops
+from trtregions.graph.constants import Array
 from trtregions.graph.evaluate import RULES
-
-if TYPE_CHECKING:
-    from trtregions.graph.constants import Array
-    from trtregions.graph.model import Node
+from trtregions.graph.node import Node
 
 Dims = tuple[int, ...]
 # A node, the shapes of its operands, and the values of those that hold shapes or axes.
-_Rule = Callable[["Node", Sequence[Dims], Sequence["Array"]], Sequence[Any]]
+_Rule = Callable[[Node, Sequence[Dims], Sequence[Array]], Sequence[Any]]
 
 
 def _view(node: Node, shapes: Sequence[Dims], values: Sequence[Array]) -> Dims:

@@ -3,7 +3,8 @@
 from trtregions.graph import ops
 from trtregions.graph.constants import Array
 from trtregions.graph.evaluate import filled
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 
 Port = tuple[Node, int]  # one input of one node
 _LARGEST_FILL = 1 << 20

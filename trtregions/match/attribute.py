@@ -5,7 +5,8 @@ from collections import defaultdict
 from trtregions.engine.kernels import kernel_precision, kernels_of
 from trtregions.engine.layers import EngineInfo, Layer
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.match import identity
 from trtregions.match.attribution import Attribution
 from trtregions.match.inference import Inference

@@ -9,9 +9,10 @@ from trtregions.engine.kernels import Kernel, readers_of
 from trtregions.engine.layers import EngineInfo
 from trtregions.graph import dtypes, ops
 from trtregions.graph.attention import Attention
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
+from trtregions.match.records import NodeFate
 from trtregions.qdq.precision import Expectation, expect
-from trtregions.records import NodeFate
 from trtregions.targets.target import Target
 
 
@@ -26,7 +27,7 @@ class Attribution:
 
     @cached_property
     def built_by(self) -> Target:
-        return Target.of(self.engine.evidence)
+        return self.engine.evidence.built_by
 
     def target_of(self, node: Node) -> Target:
         """Whose rules made its kernel. An engine can hold predicted and real kernels."""

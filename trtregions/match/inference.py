@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from trtregions.engine.layer_info import without_profile_mark
 from trtregions.engine.layers import Layer, LayerTensor
 from trtregions.graph import dtypes, ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin, parameter
 from trtregions.match.names import Reading
 from trtregions.qdq.pairs import scale_key

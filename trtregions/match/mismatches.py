@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from trtregions.graph.model import Node
+from trtregions.graph.node import Node
 from trtregions.match.attribution import Attribution
-from trtregions.records import Mismatch
+from trtregions.match.records import Mismatch
 from trtregions.regions.model import Region, leaves
 from trtregions.regions.patterns import Signatures
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from trtregions.match.attribution import Attribution
-from trtregions.records import OperatorCoverage
+from trtregions.match.records import OperatorCoverage
 
 
 def operator_coverage(attribution: Attribution) -> tuple[list[OperatorCoverage], OperatorCoverage]:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from trtregions.engine.layer_info import without_profile_mark
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin
 from trtregions.match.attribution import Attribution
 from trtregions.match.names import Reading

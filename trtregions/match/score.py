@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from trtregions.match.attribution import Attribution
-from trtregions.records import Score
+from trtregions.match.records import Score
 from trtregions.regions.model import Region, leaves
 
 _T = TypeVar("_T")

@@ -14,7 +14,7 @@ from trtregions.engine.kernels import Kernel
 from trtregions.engine.layers import LayerTensor
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
-from trtregions.graph.shapes import UNKNOWN
+from trtregions.graph.tensor_types import UNKNOWN
 
 _Dims = tuple[int, ...]
 

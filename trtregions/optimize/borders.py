@@ -9,7 +9,8 @@ import numpy as np
 
 from trtregions.graph import ops
 from trtregions.graph.attention import attention_blocks
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import Port, origin, parameter, ports_reading
 from trtregions.predict.groups import Group, Grouping
 from trtregions.qdq.numerics import NUMPY_TYPES

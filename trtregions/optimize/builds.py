@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trtregions.engine.layers import EngineInfo
+from trtregions.engine.progress import Progress
 from trtregions.errors import BackendError, BuildError, UnfinishedBuildError
 from trtregions.graph.model import Graph
 from trtregions.match.attribute import attribute
 from trtregions.match.attribution import Attribution
 from trtregions.optimize.journal import Journal
-from trtregions.options import Progress
-from trtregions.predict.outlook import as_deployed
+from trtregions.predict.deployed import as_deployed
 from trtregions.targets.target import Target
 
 

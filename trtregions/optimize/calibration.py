@@ -12,7 +12,7 @@ from trtregions.graph import ops
 from trtregions.graph.attention import attention_blocks
 from trtregions.graph.constants import Array
 from trtregions.graph.disjoint import DisjointSets
-from trtregions.graph.model import Node
+from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin
 from trtregions.optimize.smoothing import Quantized, Reader, importance, smoothing_factors
 from trtregions.qdq.channels import (

@@ -8,11 +8,12 @@ from trtregions.cost.difference import changed_kernels
 from trtregions.cost.ranking import Meter
 from trtregions.engine.kernels import Kernel
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin
 from trtregions.match.attribution import Attribution
-from trtregions.records import Effect
 from trtregions.rewrite.steps import Edit
+from trtregions.search.records import Effect
 
 _Mark = tuple[int, int]  # a distance, and which edit lies at it
 _Nearest = dict[str, _Mark]  # by a node's first output

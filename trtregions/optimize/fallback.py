@@ -10,17 +10,18 @@ from trtregions.accuracy.guard import Floor
 from trtregions.accuracy.lab import Lab
 from trtregions.accuracy.measure import Reading
 from trtregions.cost.gains import Gains
+from trtregions.engine.progress import Progress
 from trtregions.errors import AccuracyError
 from trtregions.graph import ops
 from trtregions.graph.attention import attention_blocks
 from trtregions.graph.disjoint import DisjointSets
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import origin
 from trtregions.optimize.builds import Builds
 from trtregions.optimize.calibration import Calibrator
 from trtregions.optimize.story import Try
-from trtregions.options import Progress
-from trtregions.predict.outlook import predicted
+from trtregions.predict.deployed import predicted
 from trtregions.qdq.sites import QdqSite, qdq_sites
 from trtregions.rewrite.steps import RemovePair
 from trtregions.rewrite.versions import Version

@@ -10,17 +10,18 @@ from trtregions.accuracy.faults import Extremes, exceeds_fp16
 from trtregions.accuracy.guard import Floor
 from trtregions.accuracy.lab import Lab
 from trtregions.accuracy.measure import Reading
+from trtregions.engine.progress import Progress
 from trtregions.errors import AccuracyError
 from trtregions.graph import dtypes, ops
 from trtregions.graph.attention import attention_blocks
 from trtregions.graph.load import graph_from_proto
-from trtregions.graph.model import Graph, Node
-from trtregions.options import Progress
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.qdq.numerics import constant_value
 from trtregions.qdq.precision import operand_pairs
-from trtregions.records import Exemption
 from trtregions.rewrite.half_precision import FP16_MAX, in_fp16
 from trtregions.rewrite.versions import Version
+from trtregions.search.records import Exemption
 
 _HEADROOM = 2.0  # for values that the data did not reach
 _SMALLEST_NORMAL, _SMALLEST_CONSTANT = 2.0**-14, 2.0**-20

@@ -9,7 +9,8 @@ from trtregions.accuracy.measure import Reading
 from trtregions.cost.gains import Gains
 from trtregions.cost.ranking import judge
 from trtregions.errors import AccuracyError, InputError
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.match.attribution import Attribution
 from trtregions.optimize.builds import Builds
 from trtregions.optimize.calibration import Calibrator
@@ -18,10 +19,10 @@ from trtregions.optimize.fallback import Unit, meet_floor
 from trtregions.optimize.policy import Policy
 from trtregions.optimize.story import Try
 from trtregions.qdq.sites import qdq_sites
-from trtregions.records import Effect, KeptEdit
 from trtregions.rewrite.editor import FIRST_OPSET_WITH_AXIS
 from trtregions.rewrite.steps import Edit, RemovePair
 from trtregions.rewrite.versions import Version
+from trtregions.search.records import Effect, KeptEdit
 
 _RUINOUS = 0.01
 _REASONS = {

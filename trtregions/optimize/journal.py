@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from trtregions._version import __version__
 from trtregions.engine.cache import cache_key
+from trtregions.engine.inspector import records_of
 from trtregions.engine.layer_info import engine_info
 from trtregions.engine.layers import EngineInfo
+from trtregions.engine.options import BuildOptions
+from trtregions.engine.records import Evidence, Latency
 from trtregions.errors import BuildError, InputError
-from trtregions.files import write_file
-from trtregions.options import BuildOptions
-from trtregions.records import Evidence, Latency
+from trtregions.files.outputs import write_file
 
 SCHEMA = 1
 # The first release stored these as if the model were at fault.
@@ -95,7 +96,7 @@ def _store(outcome: EngineInfo | BuildError) -> dict[str, Any]:
         return {"error": str(outcome)}
     return {
         "evidence": dataclasses.asdict(outcome.evidence),
-        "layers": outcome.records,
+        "layers": records_of(outcome),
         "ms": [layer.ms for layer in outcome.layers],
         "latency": outcome.latency,
         "input_shapes": outcome.input_shapes,

@@ -4,15 +4,15 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from trtregions.accuracy.guard import Guard
 from trtregions.accuracy.ranges import Spread, best_limit
+from trtregions.engine.progress import Progress
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.match.attribution import Attribution
 from trtregions.optimize.remedies import Remedies
-from trtregions.options import Progress
 from trtregions.qdq.pairs import stored_type
-from trtregions.records import SkippedEdit
 from trtregions.rewrite.steps import Edit
 from trtregions.rewrite.versions import Version
+from trtregions.search.records import SkippedEdit
 
 
 class Policy:

@@ -18,8 +18,8 @@ from trtregions.optimize.healing import calibration_edits, returned_to_float
 from trtregions.optimize.policy import Policy
 from trtregions.optimize.search import Tuner
 from trtregions.optimize.story import Try
-from trtregions.records import Exemption, KeptEdit, SkippedEdit
 from trtregions.rewrite.versions import Version
+from trtregions.search.records import Exemption, KeptEdit, SkippedEdit
 
 
 class Request(NamedTuple):

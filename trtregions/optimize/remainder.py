@@ -9,9 +9,9 @@ from trtregions.match.attribution import Attribution
 from trtregions.optimize.builds import Builds
 from trtregions.optimize.fp16 import halved, needs_fp32
 from trtregions.optimize.search import Tuner
-from trtregions.records import Effect, KeptEdit, SkippedEdit
 from trtregions.rewrite.editor import FIRST_OPSET_WITH_HALF_SCALES
 from trtregions.rewrite.masks import with_finite_masks
+from trtregions.search.records import Effect, KeptEdit, SkippedEdit
 from trtregions.targets import facts
 
 _KIND = "convert-to-fp16"

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from trtregions.findings import placement_sites
+from trtregions.findings.checks import placement_sites
 from trtregions.findings.lookups import requantizes_apart
 from trtregions.findings.sites import Site
 from trtregions.findings.tensors import float_skip, later_quantizers
 from trtregions.graph import ops
 from trtregions.graph.attention import Attention, attention_blocks
-from trtregions.graph.model import Node
+from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin, ports_reading
 from trtregions.match.attribution import Attribution
 from trtregions.qdq.attention import fits_8_bits
+from trtregions.qdq.formats import WRITABLE
 from trtregions.qdq.pairs import (
     Pair,
     dequantizers_of,
@@ -89,7 +90,7 @@ class Remedies:
             return
         block = self._blocks[site.nodes[1].id]
         target = self._attribution.target_of(block.scores)
-        may_fit = fits_8_bits(self._graph, block, self._placer.kind, target) is not False
+        may_fit = fits_8_bits(self._graph, block, WRITABLE[self._placer.kind], target) is not False
         if may_fit and site.cause in ("scores", "mixed", "output", "fp32", "unknown"):
             yield self._completion(site.message, block)
         # A pair between two MatMuls of one block is removed at the operand.

@@ -10,10 +10,10 @@ from trtregions.match.attribution import Attribution
 from trtregions.optimize.builds import Builds
 from trtregions.optimize.effects import effects, footprint
 from trtregions.optimize.policy import Policy
-from trtregions.records import Effect, KeptEdit
 from trtregions.regions.patterns import Signatures
 from trtregions.rewrite.steps import Edit
 from trtregions.rewrite.versions import Version
+from trtregions.search.records import Effect, KeptEdit
 
 
 class _Trial(NamedTuple):

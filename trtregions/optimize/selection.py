@@ -10,13 +10,15 @@ from trtregions.cost.totals import Costs
 from trtregions.findings.lookups import converters, homes
 from trtregions.graph import dtypes, ops
 from trtregions.graph.attention import Attention, attention_blocks
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations
 from trtregions.match.attribution import Attribution
 from trtregions.optimize.borders import Borders
-from trtregions.predict.outlook import predicted
+from trtregions.predict.deployed import predicted
 from trtregions.qdq.attention import fits_8_bits, is_shared
 from trtregions.qdq.channels import is_constant
+from trtregions.qdq.formats import WRITABLE
 from trtregions.qdq.pairs import pair_before
 from trtregions.qdq.precision import lacks_a_kernel
 from trtregions.rewrite.versions import Version
@@ -107,7 +109,7 @@ class Selection:
 
     def _is_fused(self, block: Attention, causes: dict[str, str]) -> bool:
         graph = self._largest
-        if not fits_8_bits(graph, block, self._kind, self._target):
+        if not fits_8_bits(graph, block, WRITABLE[self._kind], self._target):
             return False
         if any(node.name in self._protected for node in block.nodes):
             return False

@@ -1,20 +1,16 @@
 """Where each tensor is held in the predicted engine, and the Reformats that convert it."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from trtregions.engine.layers import PREDICTED_KEY, Record, metadata_of
+from trtregions.engine.layers import CHANNELS_LAST, LINEAR, VECTORIZED, Layer, LayerTensor
 from trtregions.graph import dtypes, ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.predict.groups import Grouping
-from trtregions.qdq.pairs import stored_type
+from trtregions.qdq.pairs import format_of
 from trtregions.qdq.precision import float_type_on
 from trtregions.targets.target import Target
-
-LINEAR = "Row major linear"
-CHANNELS_LAST = "Channel major format where channel % 8 == 0"
-VECTORIZED = "Thirty-two wide channel vectorized row major"
-_TYPE_NAMES = {"fp32": "Float", "fp16": "Half", "fp64": "Double", "uint8": "Int8"}
 
 
 class Buffer(NamedTuple):
@@ -33,7 +29,7 @@ class Buffers:
 
     def __init__(self, graph: Graph, target: Target, grouping: Grouping) -> None:
         self._graph, self._target, self._grouping = graph, target, grouping
-        self.records: list[Record] = []
+        self.layers: list[Layer] = []
         self.for_classic = False  # whether the reader at hand is a classic layer
         self._held: dict[str, Buffer] = {}
         self._converted: dict[Hashable, Buffer] = {}
@@ -48,8 +44,8 @@ class Buffers:
 
     def narrow(self, tensor: str, q: Node, in_place: bool = True) -> Buffer:
         """A new buffer for `tensor` with the scale of `q`."""
-        kind, scale = stored_type(self._graph, q) or "int8", self._grouping.key(q)
-        return Buffer(tensor, tensor, kind, "", scale, (), self.for_classic, in_place)
+        dtype, scale = format_of(self._graph, q).signed.dtype, self._grouping.key(q)
+        return Buffer(tensor, tensor, dtype, "", scale, (), self.for_classic, in_place)
 
     def stored(self, tensor: str) -> Buffer:
         """The buffer that has the tensor's values, which may still await a DQ."""
@@ -121,36 +117,31 @@ class Buffers:
         is_classic = self.for_classic or source.is_classic
         name = nodes[-1].name if nodes else f"Reformatting CopyNode for {source.name}"
         kind = "Reformat" if is_classic else "kgen"
-        self.record(kind, name, nodes, [source], [result], is_known, Origin=origin)
+        self.add(
+            Layer(name, kind, origin=origin, is_unknown=not is_known), nodes, [source], [result]
+        )
         return result._replace(is_classic=is_classic)
 
-    def record(
+    def add(
         self,
-        kind: str,
-        name: str,
+        layer: Layer,
         nodes: Sequence[Node],
         inputs: Sequence[Buffer],
         outputs: Sequence[Buffer],
-        is_known: bool = True,
-        **fields: Any,
     ) -> None:
-        self.records.append(
-            {
-                "Name": name,
-                "LayerType": kind,
-                "Inputs": list(map(self.described, inputs)),
-                "Outputs": list(map(self.described, outputs)),
-                **metadata_of([node.name for node in nodes]),
-                PREDICTED_KEY: "known" if is_known else "unknown",
-                **fields,
-            }
+        """Append a layer to the engine, with its nodes and the buffers that it uses."""
+        self.layers.append(
+            layer._replace(
+                inputs=self.tensors(inputs),
+                outputs=self.tensors(outputs),
+                mentions=tuple(dict.fromkeys(node.name for node in nodes)),
+                is_predicted=True,
+            )
         )
 
-    def described(self, buffer: Buffer) -> Record:
-        shape = self._graph.shape(buffer.tensor)
-        return {
-            "Name": buffer.name,
-            "Dimensions": [-1] if shape is None else [dim or -1 for dim in shape],
-            "Datatype": _TYPE_NAMES.get(buffer.dtype, buffer.dtype.capitalize()),
-            "Format": buffer.layout,
-        }
+    def tensors(self, buffers: Sequence[Buffer]) -> tuple[LayerTensor, ...]:
+        def dims(buffer: Buffer) -> tuple[int, ...]:
+            shape = self._graph.shape(buffer.tensor)
+            return (-1,) if shape is None else tuple(dim or -1 for dim in shape)
+
+        return tuple(LayerTensor(b.name, dims(b), b.dtype, b.layout or None) for b in buffers)

@@ -4,7 +4,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import parameter
 from trtregions.qdq.pairs import scale_key
 from trtregions.regions.fusion.search import fused
@@ -49,9 +50,15 @@ class Grouping:
         return next(iter(merged.values())) if len(merged) == 1 and None not in merged else []
 
     def key(self, q: Node) -> Hashable:
-        """Where a file lacks its scales, a tensor's Qs are taken to be calibrated alike."""
-        has_values = parameter(self._graph, q, 1) is not None
-        return scale_key(self._graph, q) if has_values else q.input(0)
+        """Return a value that is equal for the Qs that have one scale.
+
+        Where the scales have no values, Qs share one if they read one scale or one tensor.
+        """
+        graph = self._graph
+        is_shared = sum(node.op in ops.QUANTIZE for node in graph.consumers(q.input(1))[:5]) > 1
+        return (
+            scale_key(graph, q) if is_shared or parameter(graph, q, 1) is not None else q.input(0)
+        )
 
     def _groups_of(self, nodes: list[Node]) -> list[Group]:
         """Carriers part at each pair between them, since it changes the type that they move."""

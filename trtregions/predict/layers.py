@@ -1,17 +1,17 @@
-"""Writes the inspector's records for the engine that classic TensorRT would build.
+"""Predicts the layers of the engine that classic TensorRT would build.
 
-`targets.facts.PRINCIPLES` gives the source of each step. Where none says what happens, the record
+`targets.facts.PRINCIPLES` gives the source of each step. Where none says what happens, the layer
 is marked unknown, and supports no finding.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
-from trtregions.engine.layers import Record
+from trtregions.engine.layers import CHANNELS_LAST, LINEAR, VECTORIZED, Layer, Weights
 from trtregions.graph import dtypes, ops
 from trtregions.graph.attention import attention_blocks
-from trtregions.graph.model import Graph, Node
-from trtregions.predict.buffers import CHANNELS_LAST, LINEAR, VECTORIZED, Buffer, Buffers
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
+from trtregions.predict.buffers import Buffer, Buffers
 from trtregions.predict.groups import Group, Grouping
 from trtregions.qdq.attention import attention_limits, attention_type
 from trtregions.qdq.pairs import pair_before
@@ -21,7 +21,8 @@ from trtregions.targets import facts
 from trtregions.targets.target import Target
 
 
-def predicted_records(graph: Graph, target: Target) -> list[Record]:
+def predicted_layers(graph: Graph, target: Target) -> list[Layer]:
+    """Return the layers that `target` would build from `graph`, in the order that they run."""
     return _Prediction(graph, target).run()
 
 
@@ -40,7 +41,7 @@ class _Prediction:
             for node in block.nodes
         }
 
-    def run(self) -> list[Record]:
+    def run(self) -> list[Layer]:
         buffers = self._buffers
         for group in self._grouping.groups:
             buffers.for_classic = group.is_classic
@@ -59,7 +60,7 @@ class _Prediction:
             dtype = self._graph.dtype(tensor) or "fp32"
             wanted = buffers.as_float if dtype in dtypes.FLOAT else buffers.stored
             buffers.arranged(wanted(tensor), LINEAR, dtype, tensor)
-        return buffers.records
+        return buffers.layers
 
     def _convolution(self, nodes: list[Node]) -> None:
         """A Conv, or the Gemm of a classifier, with what it takes in."""
@@ -107,16 +108,14 @@ class _Prediction:
         size = sum(graph.size(weight.tensor) or 0 for weight in weights)
         late_skip = len(self._ends(own)[0]) > len(self._ends(own[: len(plain)])[0])
         is_unsourced = expected.is_quantized and (late_skip or inputs[0].scale is None)
-        self._emit(
+        groups = conv.attrs.get("group", 1)
+        layer = Layer(
+            _name(own),
             kind or "CaskGemmConvolution",
-            own,
-            inputs,
-            outputs,
-            quantizers,
-            expected.is_known and not is_unsourced,
-            Groups=conv.attrs.get("group", 1),
-            Weights={"Type": weights[0].dtype, "Count": size} if weights else None,
+            weights=Weights(weights[0].dtype, size or None, max(groups, 1)) if weights else None,
+            is_unknown=is_unsourced or not expected.is_known,
         )
+        self._emit(layer, own, inputs, outputs, quantizers)
         if rest:
             self._unweighted("pointwise", rest)
 
@@ -149,7 +148,8 @@ class _Prediction:
     def _stem_pool(self, nodes: list[Node], conv: Node, expected: Expectation) -> Node | None:
         pool = self._graph.sole_user(nodes[-1].output)
         window = (self._graph.shape(conv.input(1)) or ())[2:]
-        fits = window == self._target.ask(facts.STEM_TAKES_POOL) and expected.precision == "int8"
+        has_pool = facts.kernels_for(expected.precision or "").has_pool_and_pointwise
+        fits = has_pool and window == self._target.ask(facts.STEM_TAKES_POOL)
         return pool if pool and pool.op == "MaxPool" and fits and self._reads_image(conv) else None
 
     def _reads_image(self, conv: Node) -> bool:
@@ -187,7 +187,8 @@ class _Prediction:
             for tensor in writes
         ]
         name = {"pool": "CaskPooling", "pointwise": "PointWiseV2"}.get(kind, "Generic")
-        self._emit(name, nodes, inputs, outputs, quantizers, is_known=kind != "other")
+        layer = Layer(_name(nodes), name, is_unknown=kind == "other")
+        self._emit(layer, nodes, inputs, outputs, quantizers)
 
     def _carrier(self, nodes: list[Node]) -> None:
         """Operators that only pick or move values run in the type that the Q/DQ around them has."""
@@ -221,8 +222,8 @@ class _Prediction:
         if not is_free:
             kinds = ((ops.POOL, "CaskPooling"), (ops.RESIZE, "Resize"), ({"Pad"}, "Padding"))
             kind = next((name for members, name in kinds if first.op in members), "Shuffle")
-            kind = kind if buffers.for_classic else "kgen"
-            self._emit(kind, nodes, inputs, outputs, [], names_inputs=bool(quantizers))
+            layer = Layer(_name(nodes), kind if buffers.for_classic else "kgen")
+            self._emit(layer, nodes, inputs, outputs, [], names_inputs=bool(quantizers))
             return
         for source in inputs if first.op == "Concat" else ():
             if source.scale != form.scale or not source.in_place or first.attrs.get("axis", 1) != 1:
@@ -267,18 +268,15 @@ class _Prediction:
                 quantizers += found
         narrow = expected and (expected.weight_only or expected.precision)
         weights = self._weights(nodes, narrow or buffers.float_type(nodes[-1].output))
-        self._emit(
+        is_known = group.kind != "other" and (not expected or expected.is_known)
+        layer = Layer(
+            _name(nodes),
             "gemm" if group.kind == "matmul" else "kgen",
-            nodes,
-            inputs,
-            outputs,
-            quantizers,
-            group.kind != "other"
-            and not _may_cancel(nodes)
-            and (not expected or expected.is_known),
-            Constants=list(map(buffers.described, weights)),
-            TacticName="fmha" if group.kind == "attention" else "",
+            constants=buffers.tensors(weights),
+            tactic="fmha" if group.kind == "attention" else "",
+            is_unknown=not is_known or _may_cancel(nodes),
         )
+        self._emit(layer, nodes, inputs, outputs, quantizers)
 
     def _float_result(self, tensor: str, layout: str) -> Buffer:
         graph, buffers = self._graph, self._buffers
@@ -316,27 +314,26 @@ class _Prediction:
 
     def _emit(
         self,
-        kind: str,
+        layer: Layer,
         nodes: Sequence[Node],
         inputs: Sequence[Buffer],
         outputs: Sequence[Buffer],
         quantizers: Sequence[Node],
-        is_known: bool = True,
         names_inputs: bool = True,
-        **fields: Any,
     ) -> None:
-        """`names_inputs` is False where the inputs' DQs move on past this layer."""
+        """Add a layer and hold its results. Without `names_inputs`, the DQs move on past it."""
         dqs = [dq for source in inputs for dq in source.pending] if names_inputs else []
-        is_known = is_known and self._in_doubt.isdisjoint(node.id for node in nodes)
-        name = (
-            " + ".join(node.name for node in nodes[:8] if node.op != "BatchNormalization")
-            or nodes[0].name
-        )
-        self._buffers.record(
-            kind, name, [*dqs, *nodes, *quantizers], inputs, outputs, is_known, **fields
-        )
+        if any(node.id in self._in_doubt for node in nodes):
+            layer = layer._replace(is_unknown=True)
+        self._buffers.add(layer, [*dqs, *nodes, *quantizers], inputs, outputs)
         for buffer in outputs:
             self._buffers.hold(buffer)
+
+
+def _name(nodes: Sequence[Node]) -> str:
+    """Name a layer after its nodes, as TensorRT does."""
+    shown = (node.name for node in nodes[:8] if node.op != "BatchNormalization")
+    return " + ".join(shown) or nodes[0].name
 
 
 def _may_cancel(nodes: Sequence[Node]) -> bool:

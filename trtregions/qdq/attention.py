@@ -2,8 +2,10 @@
 
 from trtregions.graph import ops
 from trtregions.graph.attention import Attention
-from trtregions.graph.model import Graph, Node
-from trtregions.qdq.pairs import pair_before, quantizers_of, stored_type
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
+from trtregions.qdq.formats import Format
+from trtregions.qdq.pairs import format_of, pair_before, quantizers_of
 from trtregions.qdq.precision import float_type_on
 from trtregions.targets import facts
 from trtregions.targets.target import Target
@@ -14,17 +16,19 @@ def attention_obstacle(graph: Graph, block: Attention, target: Target) -> str | 
     kind, head = float_type_on(target, attention_type(graph, block)), block.head_size(graph)
     if kind in ("mixed", "fp32"):
         return kind
-    if kind in ("int8", "uint8", "fp8") and any(node.op in ops.QDQ for node in block.before):
+    kernels = facts.NARROW_KERNELS.get(kind or "")
+    if kernels and any(node.op in ops.QDQ for node in block.before):
         return "scores"
-    is_int8, limits = kind in ("int8", "uint8"), attention_limits(graph, block, target)
+    writes_codes = bool(kernels and kernels.attention_writes_codes)
+    limits = attention_limits(graph, block, target)
     if limits and head and head not in limits.heads:
-        return "int8-head" if is_int8 else "head"
+        return "int8-head" if writes_codes else "head"
     if head and (graph.shape(block.context.output) or (head,))[-1] not in (head, None):
         return "value-head"
     longest = max(length or 0 for length in block.lengths(graph))
     if limits and longest > (limits.max_length or longest):
         return "int8-length"
-    if is_int8 and not quantizers_of(graph, block.context.output, ops.COMMUTING):
+    if writes_codes and not quantizers_of(graph, block.context.output, ops.COMMUTING):
         return "output"
     return None
 
@@ -32,14 +36,13 @@ def attention_obstacle(graph: Graph, block: Attention, target: Target) -> str | 
 def attention_limits(
     graph: Graph, block: Attention, target: Target
 ) -> facts.AttentionLimits | None:
-    narrow = {"int8": facts.INT8_ATTENTION, "fp8": facts.FP8_ATTENTION}
-    kind = (attention_type(graph, block) or "").removeprefix("u")
-    return target.ask(narrow.get(kind, facts.FLOAT_ATTENTION))
+    """Return the sizes that the target's fused kernel takes in the block's type."""
+    return target.ask(facts.kernels_for(attention_type(graph, block) or "").attention)
 
 
-def fits_8_bits(graph: Graph, block: Attention, kind: str, target: Target) -> bool | None:
+def fits_8_bits(graph: Graph, block: Attention, codes: Format, target: Target) -> bool | None:
     """Whether a fused kernel of this type takes its sizes. None where either is unknown."""
-    limits = target.ask(facts.FP8_ATTENTION if kind == "fp8" else facts.INT8_ATTENTION)
+    limits = target.ask(facts.kernels_for(codes.dtype).attention)
     head, lengths = block.head_size(graph), block.lengths(graph)
     if not limits or not head or (limits.max_length and None in lengths):
         return None
@@ -50,7 +53,7 @@ def attention_type(graph: Graph, block: Attention) -> str | None:
     """The type of the four operands: "mixed" where only one MatMul is quantized."""
     pairs = [pair_before(graph, matmul.input(i)) for matmul, i in block.operands]
     if all(pairs) and pairs[0]:
-        return stored_type(graph, pairs[0].dq) or "int8"
+        return format_of(graph, pairs[0].dq).signed.dtype
     if (pairs[0] and pairs[1]) or (pairs[2] and pairs[3]):
         return "mixed"
     return graph.dtype(block.scores.output)

@@ -5,27 +5,29 @@ from collections.abc import Iterator
 import numpy as np
 
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import origin, parameter
+from trtregions.qdq.formats import FP8, INT8, INT32, NVFP4
 from trtregions.qdq.mismatches import mismatches
 from trtregions.qdq.operators import operator_blockers
-from trtregions.qdq.pairs import stored_type
+from trtregions.qdq.pairs import format_of, stored_type
 from trtregions.qdq.parsers import Blocker, parser_limits
-from trtregions.records import Finding
 from trtregions.targets import facts
 from trtregions.targets.target import Target
 
 # The parser takes these, so a build that succeeds does not rule them out.
 _BUILDS_ANYWAY = {
     ("unsigned-type", ""),
-    ("emulated-type", "fp4"),
-    ("nonzero-zero-point", "fp8"),
+    ("emulated-type", NVFP4.dtype),
+    ("nonzero-zero-point", FP8.dtype),
     ("non-positive-scale", "infinite"),
 }
 
 
-def builds_anyway(found: Finding | Blocker) -> bool:
-    return (found.code, found.cause) in _BUILDS_ANYWAY
+def builds_anyway(code: str, cause: str) -> bool:
+    """Tell whether the parser accepts a model with this blocker, and builds a faulty engine."""
+    return (code, cause) in _BUILDS_ANYWAY
 
 
 def blockers(graph: Graph, target: Target) -> Iterator[Blocker]:
@@ -66,7 +68,7 @@ def has_zero_point(graph: Graph, node: Node) -> bool:
 
 def is_quantized_scalar(graph: Graph, node: Node) -> bool:
     stored = graph.constants.tensors.get(node.input(0)) if node.op == "DequantizeLinear" else None
-    return stored is not None and not stored.dims and stored_type(graph, node) != "int32"
+    return stored is not None and not stored.dims and format_of(graph, node) != INT32
 
 
 def can_be_folded(graph: Graph, node: Node) -> bool:
@@ -79,7 +81,7 @@ def can_be_folded(graph: Graph, node: Node) -> bool:
 def can_be_symmetric(graph: Graph, node: Node) -> bool:
     if node.op not in ops.STANDARD_QDQ or node.attrs.get("block_size"):
         return False
-    if stored_type(graph, node) not in ("int8", "uint8") or not _has_parameters(graph, node):
+    if format_of(graph, node).signed != INT8 or not _has_parameters(graph, node):
         return False
     if node.op == "QuantizeLinear":
         return node.output not in graph.outputs
@@ -92,7 +94,7 @@ def _has_parameters(graph: Graph, node: Node) -> bool:
 
 
 def _qdq_blockers(graph: Graph, node: Node, target: Target) -> Iterator[Blocker]:
-    kind, sm = stored_type(graph, node), target.sm
+    kind, codes, sm = stored_type(graph, node), format_of(graph, node), target.sm
     if has_zero_point(graph, node) and not target.takes_zero_points:
         yield Blocker(
             "nonzero-zero-point",
@@ -100,10 +102,10 @@ def _qdq_blockers(graph: Graph, node: Node, target: Target) -> Iterator[Blocker]
             f"{node.name} has a zero point other than 0. TensorRT quantizes symmetrically only.",
             "In onnxruntime, set extra_options={'ActivationSymmetric': True, 'WeightSymmetric': "
             "True} and use QuantType.QInt8.",
-            "fp8" if kind == "fp8" else "",
+            "" if codes.is_integer else codes.dtype,
             repairable=can_be_symmetric(graph, node),
         )
-    elif kind == "uint8" and not target.takes_zero_points:
+    elif codes.is_unsigned and codes.signed == INT8 and not target.takes_zero_points:
         implied = "" if node.input(2) else ", as ONNX defines it without a zero point"
         yield Blocker(
             "unsigned-type",
@@ -150,7 +152,7 @@ def _qdq_blockers(graph: Graph, node: Node, target: Target) -> Iterator[Blocker]
             "op_types_to_quantize to Conv, MatMul and Gemm.",
             repairable=can_be_folded(graph, node),
         )
-    if kind == "int32":
+    if codes == INT32:
         yield Blocker(
             "int32-bias",
             node,
@@ -167,10 +169,13 @@ def _qdq_blockers(graph: Graph, node: Node, target: Target) -> Iterator[Blocker]
             kind,
         )
     elif (
-        kind == "fp4" and sm and target.ask(facts.EMULATES_FP4) and not _is_too_early(kind, target)
+        codes == NVFP4
+        and target.ask(facts.EMULATES_FP4)
+        and sm
+        and not _is_too_early(codes.dtype, target)
     ):
         message = f"{node.name} uses fp4, which sm{sm} only emulates, so it gains no speed."
-        yield Blocker("emulated-type", node, message, "Quantize to FP8.", kind, "warning")
+        yield Blocker("emulated-type", node, message, "Quantize to FP8.", codes.dtype, "warning")
     elif kind and sm and sm < facts.FIRST_SM.get(kind, 0):
         yield Blocker(
             "unsupported-type",

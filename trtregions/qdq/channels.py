@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import Port
 from trtregions.qdq.pairs import is_per_tensor
 from trtregions.qdq.precision import output_axis

@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator
 
 from trtregions.graph import dtypes, ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin, parameter
-from trtregions.qdq.pairs import is_per_tensor, pair_before, stored_type
+from trtregions.qdq.formats import FIRST_OPSET_WITH_HALF_SCALES, INT4, INT8
+from trtregions.qdq.pairs import format_of, is_per_tensor, pair_before, stored_type
 from trtregions.qdq.parsers import Blocker
+from trtregions.targets import facts
 
-_FIRST_OPSET_WITH_HALF_SCALES = 19
 _ONE_TYPE = "Give the values and their scale one type, as by converting the whole model to FP16."
 
 
@@ -18,11 +20,11 @@ def mismatches(graph: Graph, node: Node) -> Iterator[Blocker]:
     values, scale = graph.dtype(node.input(0)), graph.dtype(node.input(1))
     if node.op == "QuantizeLinear":
         # For older opsets, the parser converts the scale.
-        is_strict = graph.opset >= _FIRST_OPSET_WITH_HALF_SCALES
+        is_strict = graph.opset >= FIRST_OPSET_WITH_HALF_SCALES
         if is_strict and values != scale and {values, scale} <= dtypes.FLOAT:
             message = f"{node.name} quantizes {values} values with an {scale} scale."
             # Where generated code quantizes an activation to INT8, it converts the values.
-            is_converted = node.id in graph.working and stored_type(graph, node) != "fp8"
+            is_converted = node.id in graph.working and format_of(graph, node).is_integer
             severity = "warning" if is_converted else "error"
             yield Blocker("type-mismatch", node, message, _ONE_TYPE, "scale", severity)
     elif node.op in ops.DEQUANTIZE:
@@ -51,7 +53,7 @@ def _scale_count(graph: Graph, node: Node) -> Iterator[Blocker]:
 
 def _cast_between(graph: Graph, dq: Node) -> Iterator[Blocker]:
     cast, kind = graph.producers.get(dq.input(0)), stored_type(graph, dq)
-    if cast and cast.op == "Cast" and kind in ("fp8", "uint8", "int4", "fp4"):
+    if cast and cast.op == "Cast" and kind in facts.QUANTIZED_TYPES - {INT8.dtype}:
         is_idle = graph.dtype(cast.input(0)) == kind and cast.output not in graph.outputs
         message = f"{cast.name} casts to {kind} ahead of {dq.name}, which TensorRT does not allow."
         fix = "Let the DQ read its Q directly."
@@ -122,7 +124,7 @@ def _clashing_partner(graph: Graph, dq: Node, user: Node) -> Node | None:
     for partner in partners:
         kinds = {kind, _kind(graph, partner)}
         is_weight_only = user.op in ops.MATMUL and (
-            kinds == {"int8", "int4"} or _is_blocked(graph, partner)
+            kinds == {INT8.dtype, INT4.dtype} or _is_blocked(graph, partner)
         )
         if len(kinds) > 1 and not is_weight_only:
             return partner
@@ -130,7 +132,7 @@ def _clashing_partner(graph: Graph, dq: Node, user: Node) -> Node | None:
 
 
 def _kind(graph: Graph, node: Node) -> str:
-    return (stored_type(graph, node) or "int8").replace("uint8", "int8")
+    return format_of(graph, node).signed.dtype
 
 
 def _is_blocked(graph: Graph, node: Node) -> bool:

@@ -5,7 +5,8 @@ import numpy as np
 
 from trtregions.graph import ops
 from trtregions.graph.constants import Array
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import parameter
 
 LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}

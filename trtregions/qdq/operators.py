@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import onnx
 
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.qdq.pairs import pair_before, quantizers_of
 from trtregions.qdq.parsers import Blocker
 from trtregions.targets import facts

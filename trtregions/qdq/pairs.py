@@ -1,15 +1,16 @@
 """Questions about the Q/DQ nodes around a tensor."""
 
+from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin, parameter
-
-_CODES = {"int8": (-127, 127), "uint8": (0, 255), "fp8": (-448, 448)}
+from trtregions.qdq.formats import BY_DTYPE, FP8, INT8, MXFP8, Format
 
 
 class Pair(NamedTuple):
@@ -63,12 +64,29 @@ def stored_type(graph: Graph, node: Node) -> str | None:
     return graph.dtype(node.output if node.op in ops.QUANTIZE else node.input(0))
 
 
+def format_of(graph: Graph, node: Node) -> Format:
+    """Return the format of a Q or DQ. Where the file does not show one, it is INT8."""
+    if "MXFP8" in node.op:
+        return MXFP8
+    if FP8.custom_ops and node.op in FP8.custom_ops:
+        return FP8
+    return BY_DTYPE.get(stored_type(graph, node) or "", INT8)
+
+
+def commonest_format(graph: Graph, only_writable: bool = False) -> Format:
+    """Return the signed format that most of a model's DQ nodes have."""
+    found = (format_of(graph, node).signed for node in graph.nodes if node.op in ops.DEQUANTIZE)
+    counts = Counter(each for each in found if each.is_writable or not only_writable)
+    return counts.most_common(1)[0][0] if counts else INT8
+
+
 def reach_of(graph: Graph, node: Node) -> float | None:
-    """The largest magnitude that a Q or DQ holds without clipping."""
-    scale, kind = parameter(graph, node, 1), stored_type(graph, node)
+    """Return the largest magnitude that an 8-bit Q or DQ holds without clipping."""
+    scale, codes = parameter(graph, node, 1), format_of(graph, node)
     zero = parameter(graph, node, 2) if node.input(2) else np.zeros(())
-    if scale is None or zero is None or kind not in _CODES or not scale.size:
+    if scale is None or zero is None or not codes.signed.is_writable or not scale.size:
         return None
-    (low, high), offset = _CODES[kind], zero.astype(np.float64)
-    reach = float(np.maximum(high - offset, offset - low).max() * scale.astype(np.float64).max())
+    low, offset = max(codes.low, -codes.high), zero.astype(np.float64)
+    steps = np.maximum(codes.high - offset, offset - low).max()
+    reach = float(steps * scale.astype(np.float64).max())
     return reach if 0 < reach < np.inf else None

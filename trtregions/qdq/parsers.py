@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph import dtypes, ops
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.qdq.pairs import stored_type
 from trtregions.targets import facts
 from trtregions.targets.target import Target
@@ -70,7 +71,7 @@ def _block_limits(graph: Graph, node: Node, target: Target) -> Iterator[Blocker]
     if declared is None or None in declared or None in scales:
         return
     dims = [dim or 1 for dim in declared]
-    if stored_type(graph, node) in ("int4", "fp4"):
+    if dtypes.bits(stored_type(graph, node) or "") == 4:
         if math.prod(dims) % 2:
             message = (
                 f"{node.name} has an odd number of 4-bit values, which TensorRT packs by twos."

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from trtregions.graph import dtypes, ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin, parameter
 from trtregions.qdq.pairs import (
     Pair,
     dequantizers_of,
+    format_of,
     is_per_tensor,
     pair_before,
     pair_of,
-    stored_type,
 )
 from trtregions.targets import facts
 from trtregions.targets.target import Target
@@ -48,31 +49,36 @@ def expect(graph: Graph, node: Node, target: Target) -> Expectation:
         return Expectation(pairs, [None, None], wide, "attention-operator" if any(pairs) else None)
     if node.op == "Einsum" and len(node.inputs) != 2:
         return Expectation([None, None], [None, None], wide)
-    kinds = [(stored_type(graph, pair.dq) or "int8").removeprefix("u") for pair in pairs if pair]
-    if not kinds:
+    formats = [format_of(graph, pair.dq).signed for pair in pairs if pair]
+    if not formats:
         return Expectation(pairs, [None, None], wide)
     faults = [operand_fault(graph, node, position, through) for position in (0, 1)]
     quantized_activations = [p for p in pairs if p and p.dq.id in graph.working]
     # 4-bit weights under a float activation are deliberate, and so are 8-bit ones throughout.
-    if not quantized_activations and (kinds[0] in ("int4", "fp4") or not graph.has_activation_qdq):
-        is_documented = kinds[0] == "int4" and node.op in ops.MATMUL
-        return Expectation(pairs, faults, wide, weight_only=kinds[0], is_known=is_documented)
+    codes = formats[0]
+    if not quantized_activations and (
+        dtypes.bits(codes.dtype) == 4 or not graph.has_activation_qdq
+    ):
+        is_documented = not codes.covers_activations and node.op in ops.MATMUL
+        return Expectation(pairs, faults, wide, weight_only=codes.dtype, is_known=is_documented)
 
     position = int(bool(faults[1] and not faults[0]))
-    answers = dict(_kernel_support(graph, node, kinds[0], target))
+    answers = dict(_kernel_support(graph, node, codes.dtype, target))
     obstacle = next((cause for cause, answer in answers.items() if answer is False), None)
     if obstacle:
         return Expectation(pairs, [None, None], wide, obstacle)
-    obstacle = faults[position] or ("mixed-types" if len(set(kinds)) > 1 else None)
+    obstacle = faults[position] or (
+        "mixed-types" if len({each.dtype for each in formats}) > 1 else None
+    )
     is_known = None not in answers.values()
     return Expectation(
-        pairs, faults, wide if obstacle else kinds[0], obstacle, position, None, is_known
+        pairs, faults, wide if obstacle else codes.dtype, obstacle, position, None, is_known
     )
 
 
-def lacks_a_kernel(graph: Graph, node: Node, kind: str, target: Target) -> bool:
-    """Whether quantizing this operator to `kind` is known to be of no use."""
-    return any(answer is False for _, answer in _kernel_support(graph, node, kind, target))
+def lacks_a_kernel(graph: Graph, node: Node, dtype: str, target: Target) -> bool:
+    """Whether quantizing this operator to `dtype` is known to be of no use."""
+    return any(answer is False for _, answer in _kernel_support(graph, node, dtype, target))
 
 
 def float_type_on(target: Target, dtype: str | None) -> str | None:
@@ -80,7 +86,7 @@ def float_type_on(target: Target, dtype: str | None) -> str | None:
 
 
 def _kernel_support(
-    graph: Graph, node: Node, kind: str, target: Target
+    graph: Graph, node: Node, dtype: str, target: Target
 ) -> Iterator[tuple[str, bool | None]]:
     """Each cause that could leave this convolution without a kernel, and whether it has one."""
     if node.op not in ops.CONV:
@@ -88,19 +94,20 @@ def _kernel_support(
     shape = graph.shape(node.input(1)) or ()
     groups, per_group = node.attrs.get("group", 1), shape[1] if len(shape) > 2 else None
     is_narrow = groups > 1 and bool(per_group and per_group % 4)
+    kernels = facts.kernels_for(dtype)
     if node.op == "ConvTranspose":
         supported = target.ask(facts.QUANTIZED_DECONV)
-        yield "no-kernel", None if supported and kind != "int8" else supported
+        yield "no-kernel", None if supported and not kernels.has_deconv else supported
         yield "narrow-groups", not is_narrow or target.ask(facts.NARROW_DECONV_GROUPS)
         yield "weight-axis", target.ask(facts.DECONV_OUTPUT_AXIS)
-    elif kind == "fp8":
-        limit = target.ask(facts.FP8_MAX_WINDOW)
-        yield "no-kernel", target.ask(facts.FP8_CONV)
-        yield "fp8-groups", groups == 1 or target.ask(facts.FP8_GROUPS)
-        yield "fp8-window", limit is None or math.prod(filter(None, shape[2:])) <= limit
-    else:
-        yield "no-kernel", target.ask(facts.QUANTIZED_CONV)
-        yield "narrow-groups", not is_narrow or per_group == 1 or target.ask(facts.NARROW_GROUPS)
+        return
+    yield "no-kernel", target.ask(kernels.conv)
+    if kernels.groups and groups > 1:
+        yield f"{dtype}-groups", target.ask(kernels.groups)
+    if kernels.narrow_groups and is_narrow and per_group != 1:
+        yield "narrow-groups", target.ask(kernels.narrow_groups)
+    if kernels.max_window and (limit := target.ask(kernels.max_window)):
+        yield f"{dtype}-window", math.prod(filter(None, shape[2:])) <= limit
 
 
 def operand_pairs(

@@ -5,17 +5,12 @@ from collections import Counter
 import numpy as np
 
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import parameter
-from trtregions.qdq.pairs import is_per_tensor, pair_before, quantizers_of, stored_type
-from trtregions.records import OperatorCount, Unit
-
-INTEGER_RANGES = {
-    "int8": (-128, 127),
-    "uint8": (0, 255),
-    "int16": (-32768, 32767),
-    "uint16": (0, 65535),
-}
+from trtregions.qdq.formats import NVFP4
+from trtregions.qdq.pairs import format_of, is_per_tensor, pair_before, quantizers_of, stored_type
+from trtregions.qdq.records import OperatorCount, Unit
 
 
 def node_units(graph: Graph) -> list[Unit]:
@@ -43,7 +38,8 @@ def node_units(graph: Graph) -> list[Unit]:
 def scheme(graph: Graph, dq: Node) -> str:
     kind = stored_type(graph, dq) or "unknown"
     if block := dq.attrs.get("block_size"):
-        return f"{'nvfp4' if kind == 'fp4' and block == 16 else kind} blocks of {block}"
+        is_nvfp4 = (kind, block) == (NVFP4.dtype, NVFP4.block_size)
+        return f"{NVFP4.name if is_nvfp4 else kind} blocks of {block}"
     return f"{kind} per-{'tensor' if is_per_tensor(graph, dq) else 'channel'}"
 
 
@@ -97,13 +93,13 @@ def _redundant_activation(graph: Graph, node: Node) -> Node | None:
         return None
     scale = parameter(graph, q, 1)
     zero = parameter(graph, q, 2) if q.input(2) else np.array(0)
-    limits = INTEGER_RANGES.get(stored_type(graph, q) or "")
-    if scale is None or zero is None or not limits or scale.ndim or zero.ndim:
+    codes = format_of(graph, q)
+    if scale is None or zero is None or not codes.is_integer or scale.ndim or zero.ndim:
         return None
     if scale.dtype != np.float32 or not scale > 0:
         return None
     if clip.op == "Relu":
-        return clip if int(zero) == limits[0] else None
+        return clip if int(zero) == codes.low else None
     bounds = []
     for position, name, unbounded in ((1, "min", -np.inf), (2, "max", np.inf)):
         given = clip.input(position)
@@ -111,4 +107,4 @@ def _redundant_activation(graph: Graph, node: Node) -> Node | None:
         if bound is None or np.size(bound) != 1:
             return None
         bounds.append(np.rint(np.asarray(bound, np.float64).item() / float(scale)) + int(zero))
-    return clip if bounds[0] <= limits[0] and bounds[1] >= limits[1] else None
+    return clip if bounds[0] <= codes.low and bounds[1] >= codes.high else None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trtregions.errors import InputError
-from trtregions.files import PathLike, read_text
+from trtregions.files.inputs import PathLike, read_text
 from trtregions.graph.model import Graph
 from trtregions.regions.model import Region, make_regions
 

@@ -4,7 +4,8 @@ import hashlib
 from collections.abc import Hashable, Iterable
 
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 
 
 class Signatures:

@@ -1,7 +1,8 @@
 """The graph as the searches see it: working nodes only, with Q/DQ looked through."""
 
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 
 _NOTHING: frozenset[int] = frozenset()
 # Bounds the work on a long run of shape arithmetic that keeps collecting sources.

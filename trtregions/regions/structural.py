@@ -4,7 +4,8 @@ import heapq
 from collections.abc import Iterator, Sequence
 
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.regions.model import Region, make_regions, with_companions
 from trtregions.regions.partition import Partition
 from trtregions.regions.skeleton import Skeleton

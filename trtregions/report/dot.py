@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from trtregions.errors import InputError
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.match.attribution import Attribution
-from trtregions.records import NodeFate
+from trtregions.match.records import NodeFate
 from trtregions.regions.model import Region
 from trtregions.report import wording
+from trtregions.text import phrases
 
 FORMATS = ("dot", "svg", "png", "pdf")
 MAX_RENDERED_NODES = 5000
@@ -71,7 +73,7 @@ def select_nodes(graph: Graph, around: str | None, radius: int, all_nodes: bool)
     if around is not None:
         if around not in graph.by_name:
             similar = [name for name in graph.by_name if around.lower() in name.lower()]
-            hint = f"Did you mean {wording.listing(similar, 3)}?" if similar else ""
+            hint = f"Did you mean {phrases.listing(similar, 3)}?" if similar else ""
             raise InputError(
                 f"{graph.label} has no node named {around}. "
                 + (hint or "`trtregions inspect --verbose` lists the names.")

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 from trtregions.report import editing_words as words
 from trtregions.report import wording
 from trtregions.report.screen import Screen
-from trtregions.report.wording import count, listing
+from trtregions.text.phrases import count, listing
 
 if TYPE_CHECKING:
-    from trtregions.records import Exemption, KeptEdit, Sensitivity, SkippedEdit
-    from trtregions.results import AccuracyReport, Quantization, Tuning
+    from trtregions.accuracy.records import Sensitivity
+    from trtregions.results.types import AccuracyReport, Quantization, Tuning
+    from trtregions.search.records import Exemption, KeptEdit, SkippedEdit
 
 
 class EditingTerminal(Screen):

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from trtregions.report import wording
-from trtregions.report.wording import count
-from trtregions.results import Quantization, Tuning
+from trtregions.results.types import Quantization, Tuning
+from trtregions.text.phrases import count
 
 if TYPE_CHECKING:
-    from trtregions.records import KeptEdit, OutputAccuracy, Signals
+    from trtregions.accuracy.records import OutputAccuracy
+    from trtregions.cost.records import Signals
+    from trtregions.search.records import KeptEdit
 
 _UNTIMED = "nothing was timed; only edits that clearly improve the engine were kept"
 _TIMINGS = {

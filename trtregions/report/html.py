@@ -7,7 +7,7 @@ from trtregions.report import glossary
 from trtregions.report.dot import PRECISION_COLOURS
 from trtregions.report.layout import MAX_NODES
 from trtregions.report.pages import page_of
-from trtregions.results import EngineReport, HasPage
+from trtregions.results.types import EngineReport, HasPage
 
 _SHARED = ("dom", "parts", "table")
 _WITH_GRAPHS = ("scene", "viewport", "search", "details", "graph", "sidebar", "trade", "page")

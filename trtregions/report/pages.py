@@ -5,18 +5,20 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from trtregions.accuracy.records import Sensitivity
 from trtregions.cost.changes import Part, changes
 from trtregions.cost.difference import counterparts
+from trtregions.cost.records import Signals, Time
+from trtregions.engine.records import Evidence, Latency
 from trtregions.errors import InputError
-from trtregions.json_form import plain
 from trtregions.match.attribution import Attribution
-from trtregions.records import Evidence, Latency, Sensitivity, Signals, Time
 from trtregions.regions.fusion.rules import RULE_SETS
 from trtregions.regions.model import leaves
 from trtregions.report import editing_words, wording
 from trtregions.report.pane import finding_card, pane
-from trtregions.report.wording import count, listing, visible
-from trtregions.results import (
+from trtregions.report.wording import visible
+from trtregions.results.json_form import plain
+from trtregions.results.types import (
     AccuracyReport,
     Comparison,
     EngineReport,
@@ -25,6 +27,7 @@ from trtregions.results import (
     Tuning,
     Validation,
 )
+from trtregions.text.phrases import count, listing
 
 Page = dict[str, Any]
 Figure = tuple[str, str, str]  # a value, its label, and "measured", "estimated" or ""

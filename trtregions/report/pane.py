@@ -5,22 +5,23 @@ from typing import Any
 
 from trtregions.cost.totals import Costs, precision_class
 from trtregions.engine.kernels import Kernel
+from trtregions.engine.records import TensorInfo
 from trtregions.engine.wiring import Wiring
-from trtregions.findings import placement_sites
+from trtregions.findings.checks import placement_sites
+from trtregions.findings.records import Finding
 from trtregions.findings.sites import Site, group_sites, places_of
 from trtregions.findings.without_graph import reformat_reasons
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.graph.walks import origin
-from trtregions.json_form import plain
 from trtregions.match.attribution import Attribution
 from trtregions.qdq.pairs import pair_of
-from trtregions.records import Finding, TensorInfo
 from trtregions.report import wording
 from trtregions.report.detours import Detours
 from trtregions.report.layout import lay_out
 from trtregions.report.picture import Picture
 from trtregions.report.wording import visible
+from trtregions.results.json_form import plain
 
 _MOST_TENSORS = 16  # of one node
 
@@ -122,7 +123,7 @@ def kernel_row(costs: Costs, kernel: Kernel, reason: str | None) -> dict[str, An
         "outputs": wording.tensors([TensorInfo(*tensor) for tensor in layer.outputs]),
         "tactic": visible(layer.tactic or ""),
         "reason": reason and visible(reason),
-        "predicted": layer.is_predicted,
+        "predicted": layer.basis == "predicted",
         "nodes": kernel.nodes,
         "mentions": kernel.visitors,
     }

@@ -11,10 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from trtregions.report import wording
-from trtregions.report.wording import listing
+from trtregions.text.phrases import listing
 
 if TYPE_CHECKING:
-    from trtregions.records import Evidence, Finding
+    from trtregions.engine.records import Evidence
+    from trtregions.findings.records import Finding
 
 _T = TypeVar("_T")
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}

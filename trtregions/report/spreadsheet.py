@@ -4,9 +4,9 @@ import csv
 import dataclasses
 import io
 
-from trtregions.records import KernelDetails
+from trtregions.cost.records import KernelDetails
 from trtregions.report.wording import tensors, visible
-from trtregions.results import Coverage, EngineReport
+from trtregions.results.types import Coverage, EngineReport
 
 
 def coverage_csv(result: Coverage) -> str:

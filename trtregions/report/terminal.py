@@ -9,15 +9,12 @@ from typing import TYPE_CHECKING
 from trtregions.graph import ops
 from trtregions.report import wording
 from trtregions.report.screen import Screen
-from trtregions.report.wording import listing
+from trtregions.text.phrases import listing
 
 if TYPE_CHECKING:
-    from trtregions.records import (
-        KernelInfo,
-        Latency,
-        Time,
-    )
-    from trtregions.results import (
+    from trtregions.cost.records import KernelInfo, Time
+    from trtregions.engine.records import Latency
+    from trtregions.results.types import (
         Checkup,
         Comparison,
         Coverage,

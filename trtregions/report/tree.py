@@ -1,7 +1,8 @@
 """The text of `inspect`. It can run to thousands of lines, so it is plain text, not rich."""
 
-from trtregions.inspection import Inspection
 from trtregions.report import wording
+from trtregions.results.inspection import Inspection
+from trtregions.text import phrases
 
 _BAR_WIDTH = 40
 
@@ -14,14 +15,14 @@ def inspection_text(result: Inspection, include_all: bool, verbose: bool) -> str
         if not (include_all or region.quantizable):
             continue
         indent = "" if region.parent is None else "    "
-        size = wording.count(len(region.nodes), "node")
+        size = phrases.count(len(region.nodes), "node")
         line = f"{indent}{region.kind} {region.id}  [{region.pattern}]  {size}"
         if region.kind == "leaf":
             kinds = [
                 op_of[name].replace("DequantizeLinear", "DQ").replace("QuantizeLinear", "Q")
                 for name in region.nodes
             ]
-            line += f": {wording.listing(kinds, 12, ' ')}"
+            line += f": {phrases.listing(kinds, 12, ' ')}"
         lines.append(line + (f"  ({', '.join(region.rules)})" if region.rules else ""))
         if verbose:
             lines.append(f"{indent}    inputs: {', '.join(region.inputs)}")
@@ -33,7 +34,7 @@ def inspection_text(result: Inspection, include_all: bool, verbose: bool) -> str
     lines += [
         "",
         f"Regions    {summary.leaves} leaf, {summary.composites} composite; "
-        f"{wording.count(summary.patterns, 'leaf pattern')}",
+        f"{phrases.count(summary.patterns, 'leaf pattern')}",
         f"They hold  {summary.coverage:.1%} of {summary.working_nodes:,} working nodes "
         f"({summary.nodes:,} in all)",
         f"Leaf size  min {summary.min_size}, max {summary.max_size}, mean {summary.mean_size:.1f}",
@@ -43,7 +44,7 @@ def inspection_text(result: Inspection, include_all: bool, verbose: bool) -> str
         lines.append(f"{nodes:>9}  {'#' * -(-leaves * _BAR_WIDTH // tallest)} {leaves}")
     if summary.hidden:
         lines.append(
-            f"Hidden: {wording.count(summary.hidden, 'region')} without a quantizable operator. "
+            f"Hidden: {phrases.count(summary.hidden, 'region')} without a quantizable operator. "
             "--include-all-regions shows them."
         )
     return "\n".join(map(wording.visible, lines))

@@ -7,21 +7,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from trtregions.qdq.formats import INT8
 from trtregions.targets import facts
 from trtregions.targets.target import Target
+from trtregions.text.phrases import count, listing
 
 if TYPE_CHECKING:
-    from trtregions.records import (
-        Deployment,
-        Evidence,
-        Finding,
-        Latency,
-        Mismatch,
-        Signals,
-        TensorInfo,
-        Time,
-    )
-    from trtregions.results import Validation
+    from trtregions.cost.records import Signals, Time
+    from trtregions.engine.records import Deployment, Evidence, Latency, TensorInfo
+    from trtregions.findings.records import Finding
+    from trtregions.match.records import Mismatch
+    from trtregions.results.types import Validation
 
 _CONTROL = "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 VERDICTS = {
@@ -39,10 +35,6 @@ def visible(text: str) -> str:
     return re.sub(_CONTROL, lambda found: ascii(found[0])[1:-1], text)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def size(byte_count: int) -> str:
     if byte_count >= 1 << 20:
         return f"{byte_count / (1 << 20):,.1f} MiB"
@@ -51,11 +43,6 @@ def size(byte_count: int) -> str:
 
 def latency(measured: Latency) -> str:
     return f"{measured.median:.4g} ms (quartiles {measured.low:.4g} to {measured.high:.4g})"
-
-
-def listing(items: Sequence[str], most: int, separator: str = ", ") -> str:
-    more = f" and {len(items) - most} more" if len(items) > most else ""
-    return separator.join(items[:most]) + more
 
 
 def evidence(source: Evidence) -> str:
@@ -95,7 +82,7 @@ def engine_notes(result: Validation) -> list[str]:
     fates = Counter(n.fate for n in result.nodes if n.fate in ("opaque", "unknown", "unbuilt"))
     unseen = " and ".join(count(number, f"{fate} node") for fate, number in fates.items())
     notes = [f"The score leaves out {unseen}."] if unseen and result.score else []
-    has_int8 = any(kernel.precision == "int8" for kernel in result.kernels)
+    has_int8 = any(kernel.precision == INT8.dtype for kernel in result.kernels)
     return notes + compiler_notes(result.deployment) * has_int8
 
 

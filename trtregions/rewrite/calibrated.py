@@ -8,7 +8,8 @@ import numpy as np
 
 from trtregions.graph import ops
 from trtregions.graph.constants import Array
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import parameter
 from trtregions.qdq.numerics import NUMPY_TYPES, largest_along, scale_for
 from trtregions.qdq.pairs import stored_type

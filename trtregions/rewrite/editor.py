@@ -15,7 +15,8 @@ from onnx import ModelProto, NodeProto, TensorProto
 from trtregions.graph import constants, dtypes
 from trtregions.graph.constants import Array
 from trtregions.graph.load import graph_from_proto
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.qdq.numerics import NUMPY_TYPES
 
 FIRST_OPSET_WITH_AXIS, FIRST_OPSET_WITH_HALF_SCALES = 13, 19

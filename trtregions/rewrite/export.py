@@ -10,8 +10,9 @@ from onnx import ModelProto, NodeProto
 from trtregions.errors import InputError
 from trtregions.graph import ops
 from trtregions.graph.load import graph_from_proto
-from trtregions.graph.model import Graph, Node
-from trtregions.graph.shapes import UNKNOWN, value_info
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
+from trtregions.graph.tensor_types import UNKNOWN, value_info
 from trtregions.regions.model import Region, leaves
 
 DOMAIN = "trtregions"

@@ -3,7 +3,8 @@
 from trtregions.errors import InputError
 from trtregions.graph import dtypes, ops
 from trtregions.graph.load import graph_from_proto
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.qdq.pairs import pair_of
 from trtregions.rewrite.editor import Editor
 from trtregions.rewrite.half_precision import float_constant, in_fp16

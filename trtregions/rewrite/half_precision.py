@@ -7,7 +7,8 @@ import onnx
 from onnx import ModelProto, TensorProto
 
 from trtregions.graph import constants, dtypes, ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import origin, parameter
 from trtregions.qdq.numerics import NUMPY_TYPES, constant_value
 from trtregions.rewrite.editor import Editor

@@ -4,15 +4,16 @@ import numpy as np
 
 from trtregions.graph import ops
 from trtregions.graph.load import graph_from_proto
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import origin, parameter
 from trtregions.qdq.blockers import has_zero_point
 from trtregions.qdq.numerics import NUMPY_TYPES
 from trtregions.qdq.pairs import stored_type
-from trtregions.qdq.units import INTEGER_RANGES
 from trtregions.rewrite.editor import Editor
 from trtregions.rewrite.steps import float_type
 
+INTEGER_RANGES = {"int8": (-128, 127), "uint8": (0, 255)}
 _FIRST_OPSET_WITH_BOUND_INPUTS = 11
 
 

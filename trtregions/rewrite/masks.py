@@ -8,7 +8,8 @@ from onnx import numpy_helper
 
 from trtregions.graph import dtypes, ops
 from trtregions.graph.constants import Array
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.qdq.numerics import constant_value
 from trtregions.rewrite.editor import Editor
 from trtregions.rewrite.half_precision import FP16_MAX

@@ -7,9 +7,10 @@ import onnx
 
 from trtregions.graph import ops
 from trtregions.graph.load import graph_from_proto
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.save import save_model
-from trtregions.graph.shapes import UNKNOWN, value_info
+from trtregions.graph.tensor_types import UNKNOWN, value_info
 from trtregions.rewrite.export import free_tensors, node_protos, with_ancestors
 
 

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from trtregions.graph import ops
 from trtregions.graph.attention import Attention
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import Port, destinations, origin, ports_reading
 from trtregions.qdq.pairs import (
     dequantizers_of,

@@ -8,7 +8,8 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from trtregions.graph import constants, dtypes, ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "softmax_precision")

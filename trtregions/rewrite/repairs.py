@@ -6,16 +6,16 @@ from collections.abc import Callable
 import numpy as np
 
 from trtregions.graph import dtypes, ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import origin, parameter
 from trtregions.qdq.blockers import has_zero_point, is_quantized_scalar
 from trtregions.qdq.mismatches import mismatches
 from trtregions.qdq.numerics import NUMPY_TYPES, constant_value, largest_along, quantize, scale_for
 from trtregions.qdq.pairs import stored_type
 from trtregions.qdq.parsers import parser_limits
-from trtregions.qdq.units import INTEGER_RANGES
 from trtregions.rewrite.editor import Editor
-from trtregions.rewrite.hidden_activations import is_asymmetric, restore_activation
+from trtregions.rewrite.hidden_activations import INTEGER_RANGES, is_asymmetric, restore_activation
 from trtregions.rewrite.steps import float_type
 from trtregions.targets.target import Target
 

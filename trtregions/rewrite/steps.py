@@ -7,7 +7,8 @@ import numpy as np
 
 from trtregions.graph import dtypes, ops
 from trtregions.graph.constants import Array
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.graph.walks import Port, destinations, parameter, ports_reading
 from trtregions.qdq.numerics import NUMPY_TYPES, constant_value, largest_along, quantize, scale_for
 from trtregions.qdq.pairs import Pair, dequantizers_of, stored_type

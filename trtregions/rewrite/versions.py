@@ -10,11 +10,12 @@ from onnx import ModelProto
 
 from trtregions.errors import InputError
 from trtregions.graph.load import graph_from_proto
-from trtregions.graph.model import Graph, Node
-from trtregions.records import KeptEdit
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.rewrite.editor import Editor
 from trtregions.rewrite.repairs import REASONS, repair
 from trtregions.rewrite.steps import Edit, Ranges
+from trtregions.search.records import KeptEdit
 from trtregions.targets.target import Target
 
 

@@ -176,6 +176,44 @@ STEM_TAKES_POOL = Fact[tuple[int, ...]](
     "The window of the image Conv that takes in its MaxPool, if it writes INT8"
 ).known((7, 7), f"{_RESNET}; RT-DETR's 3x3 Conv does not")
 
+
+class NarrowKernels(NamedTuple):
+    """The facts about the kernels of one quantized type. None stands for no known limit."""
+
+    attention: Fact[AttentionLimits]
+    conv: Fact[bool]
+    groups: Fact[bool] | None = None
+    narrow_groups: Fact[bool] | None = None
+    max_window: Fact[int] | None = None
+    has_deconv: bool = False  # whether QUANTIZED_DECONV's sources cover it
+    has_pool_and_pointwise: bool = False  # as classic layers
+    attention_writes_codes: bool = False  # the fused kernel has no float result
+    needs_whole_channel_groups: bool = False  # a Conv is padded to them otherwise
+
+
+_INT8_KERNELS = NarrowKernels(
+    INT8_ATTENTION,
+    QUANTIZED_CONV,
+    narrow_groups=NARROW_GROUPS,
+    has_deconv=True,
+    has_pool_and_pointwise=True,
+    attention_writes_codes=True,
+)
+_FP8_KERNELS = NarrowKernels(
+    FP8_ATTENTION,
+    FP8_CONV,
+    groups=FP8_GROUPS,
+    max_window=FP8_MAX_WINDOW,
+    needs_whole_channel_groups=True,
+)
+NARROW_KERNELS = {"int8": _INT8_KERNELS, "fp8": _FP8_KERNELS}
+
+
+def kernels_for(dtype: str) -> NarrowKernels:
+    """Return the facts about a quantized type. One that no source covers gets a Conv's limits."""
+    return NARROW_KERNELS.get(dtype, NarrowKernels(FLOAT_ATTENTION, QUANTIZED_CONV))
+
+
 # What holds for every release and GPU that a source covers. `predict/` follows these.
 PRINCIPLES = {
     "A Q moves up, and a DQ down, through MaxPool, Concat, Resize, Slice and layout operators. "

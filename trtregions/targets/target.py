@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from trtregions.targets.gpus import Gpu, typical
 
-if TYPE_CHECKING:
-    from trtregions.records import Evidence
-
 _T = TypeVar("_T")
+COMPILERS = ("tensorrt", "rtx")
 DEFAULT_SM = 89
 Release = tuple[int, ...]
 
@@ -56,12 +54,6 @@ class Target(NamedTuple):
     gpu: Gpu | None = None  # where the user, the driver or a log names one
     allows_fp16: bool = False  # weak typing: the builder may run FP32 operators in FP16
     takes_zero_points: bool = False  # only a DLA does, on request
-
-    @classmethod
-    def of(cls, evidence: Evidence) -> Target:
-        """The target that built these layers."""
-        sm = re.fullmatch(r"sm([0-9]{2,3})", evidence.target or "")
-        return cls(evidence.compiler, int(sm[1]) if sm else None, release_of(evidence.version))
 
     @property
     def likely_gpu(self) -> Gpu:

@@ -6,7 +6,8 @@ A kernel can go on after a reduction only while each block of threads holds whol
 import math
 
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.regions.fusion.state import Match, Onward, State
 
 _REDUCES = ops.ROW_REDUCTIONS | ops.GLOBAL_POOL

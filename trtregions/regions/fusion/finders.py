@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 from trtregions.graph import ops
 from trtregions.graph.attention import Attention, attention_blocks
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.qdq.attention import attention_obstacle
 from trtregions.qdq.pairs import pair_before, scale_key
 from trtregions.regions.fusion.borders import onward_from

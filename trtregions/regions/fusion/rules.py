@@ -4,7 +4,8 @@ Evidence "probe" is the small graph of that rule's name in tests/regions/test_rt
 """
 
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.regions.fusion import conditions as c
 from trtregions.regions.fusion import finders as find
 from trtregions.regions.fusion.borders import ends_a_reduction, samples_twice

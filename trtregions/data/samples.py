@@ -11,13 +11,13 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import onnx
 
-from trtregions.accuracy.sources import Column, Data, Group, groups
-from trtregions.accuracy.spool import Batch, Spool
+from trtregions.data.sources import Column, Data, Group, groups
+from trtregions.data.spool import Batch, Spool
 from trtregions.errors import InputError
 from trtregions.graph import dtypes
 from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
-from trtregions.graph.shapes import Shape
+from trtregions.graph.tensor_types import Shape
 
 _MOST_SAMPLES_FOR_SCALES = 128
 

@@ -1,7 +1,9 @@
-"""The engine that a user of classic TensorRT would get, where only TensorRT-RTX can build.
+"""Predicts the engine of classic TensorRT, where only TensorRT-RTX can build.
 
 The two share their kernel generator but treat convolutions quite differently. So the convolutions,
 and whatever either compiler ties to them, are predicted, and the other kernels are RTX's own.
+RTX also takes every type from the model. Where the target may run FP32 operators in FP16, RTX's
+kernels are shown in FP16, and attention, which only then has a fused kernel, is predicted too.
 """
 
 import dataclasses
@@ -11,33 +13,38 @@ from collections.abc import Sequence
 
 from trtregions._version import __version__
 from trtregions.engine.kernels import Kernel
-from trtregions.engine.layer_info import engine_info
-from trtregions.engine.layers import EngineInfo
+from trtregions.engine.layers import EngineInfo, LayerTensor
+from trtregions.engine.records import Evidence
 from trtregions.graph import dtypes, ops
+from trtregions.graph.attention import attention_blocks
 from trtregions.graph.model import Graph
 from trtregions.match.attribute import attribute
 from trtregions.match.attribution import Attribution
-from trtregions.predict.layers import predicted_records
-from trtregions.records import Evidence
+from trtregions.predict.layers import predicted_layers
 from trtregions.targets.target import Target
 
 
 def predicted_engine(graph: Graph, target: Target, source: str = "predicted") -> EngineInfo:
+    """Return the engine that `target` would build, without building anything."""
     if source == "mock":
         evidence = Evidence(source, __version__)
     else:
         evidence = Evidence(source, target.release_name, f"sm{target.likely_gpu.sm}")
-    return engine_info(predicted_records(graph, target), evidence, None, graph.input_shapes)
+    return EngineInfo(evidence, (), predicted_layers(graph, target), None, graph.input_shapes)
 
 
 def predicted(graph: Graph, target: Target) -> Attribution:
+    """Return the kernels that `target` would build, each with its nodes."""
     return attribute(graph, predicted_engine(graph, target), target)
 
 
 def as_deployed(built: Attribution) -> Attribution:
-    """`built` itself where it is evidence for the deployed compiler, or has no classic layer."""
+    """Return the deployed compiler's engine. It is `built` itself where nothing would differ."""
     graph, target = built.graph, built.target
-    if built.built_by.compiler == target.compiler or not graph.working_nodes(ops.CLASSIC_LAYERS):
+    if built.built_by.compiler == target.compiler:
+        return built
+    is_narrowed = target.allows_fp16 and any(_has_fp32(kernel) for kernel in built.kernels)
+    if not is_narrowed and not graph.working_nodes(ops.CLASSIC_LAYERS):
         return built
     classic = predicted(graph, target)
     own = _predicted_nodes(built, classic)
@@ -46,7 +53,7 @@ def as_deployed(built: Attribution) -> Attribution:
         for kernel in classic.kernels
         if not kernel.layer.is_myelin or not own.isdisjoint(_work(graph, kernel))
     ]
-    borrowed = _borrowed(built, own)
+    borrowed = [_in_fp16(graph, k) if is_narrowed else k for k in _borrowed(built, own)]
     kernels = [
         k for _, k in sorted((*_ranked(graph, kept), *_ranked(graph, borrowed)), key=lambda p: p[0])
     ]
@@ -72,13 +79,42 @@ def as_deployed(built: Attribution) -> Attribution:
     return Attribution(graph, engine, kernels, fates, homes, target)
 
 
+def _has_fp32(kernel: Kernel) -> bool:
+    layer = kernel.layer
+    return any(tensor.dtype == "fp32" for tensor in (*layer.inputs, *layer.outputs))
+
+
+def _in_fp16(graph: Graph, kernel: Kernel) -> Kernel:
+    """Narrow a kernel's FP32 tensors, except the model's own inputs and outputs."""
+
+    def narrowed(tensors: Sequence[LayerTensor]) -> tuple[LayerTensor, ...]:
+        return tuple(
+            tensor._replace(dtype="fp16")
+            if tensor.dtype == "fp32"
+            and tensor.name not in graph.inputs
+            and tensor.name not in graph.outputs
+            else tensor
+            for tensor in tensors
+        )
+
+    layer = kernel.layer
+    inputs, outputs = narrowed(layer.inputs), narrowed(layer.outputs)
+    precision = "fp16" if kernel.precision == "fp32" else kernel.precision
+    if (inputs, outputs, precision) == (layer.inputs, layer.outputs, kernel.precision):
+        return kernel
+    layer = layer._replace(
+        inputs=inputs, constants=narrowed(layer.constants), outputs=outputs, is_retyped=True
+    )
+    return kernel._replace(layer=layer, precision=precision)
+
+
 def _work(graph: Graph, kernel: Kernel) -> set[int]:
     nodes = {*kernel.nodes, *kernel.mentions} & graph.working
     return {node for node in nodes if graph.nodes[node].op not in ops.UNSCORED}
 
 
 def _predicted_nodes(built: Attribution, predicted: Attribution) -> set[int]:
-    """The nodes of the classic layers, and all that share a kernel with them in either engine."""
+    """Return the nodes that RTX's build says nothing about, and all that share their kernels."""
     graph = built.graph
     works = [_work(graph, kernel) for kernel in (*predicted.kernels, *built.kernels)]
     for kernel in built.kernels:
@@ -96,6 +132,10 @@ def _predicted_nodes(built: Attribution, predicted: Attribution) -> set[int]:
         for node in work:
             holders[node].append(index)
     pending = [kernel.id for kernel in predicted.kernels if not kernel.layer.is_myelin]
+    for block in attention_blocks(graph) if built.target.allows_fp16 else ():
+        fused = predicted.kernel_of(block.scores) if predicted.is_fused(block) else None
+        if fused and built.precision_of(block.scores) == "fp32" and not built.is_fused(block):
+            pending.append(fused.id)
     seen = set(pending)
     while pending:
         reached = {other for node in works[pending.pop()] for other in holders[node]} - seen

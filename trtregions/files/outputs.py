@@ -1,46 +1,19 @@
-"""Reading text files and writing outputs so that nothing is lost."""
+"""Writes outputs atomically, and never over an input."""
 
-import io
-import json
 import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from trtregions.errors import InputError
+from trtregions.files.inputs import PathLike, first_bytes
 
-PathLike = str | os.PathLike[str]
-MAX_TEXT_BYTES = 1 << 30
 _SNIFFED_BYTES = 1 << 16
 _REPORT_STARTS = (b"\x89PNG", b"%PDF", b"\xff\xfe{\0", b"\xff\xfe[\0")  # PowerShell writes UTF-16.
 _NOT_IN_TEXT = re.compile(rb"[\x00-\x08\x0e-\x1a\xf8-\xff]")
 _NEVER_REPORTS = (".onnx", ".data", ".onnx_data", ".engine", ".plan", ".trt")
-
-
-def read_bytes(path: PathLike, what: str, limit: int) -> bytes:
-    file = Path(path)
-    try:
-        if file.exists() and not file.is_file():
-            raise InputError(f"{file} is not a regular file. Give the path of the {what}.")
-        size = file.stat().st_size
-        if size > limit:
-            raise InputError(f"{file} has {size:,} bytes; a {what} may have {limit:,} at most.")
-        return file.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read the {what} {file}: {error.strerror}.") from None
-
-
-def read_text(path: PathLike, what: str) -> str:
-    data = read_bytes(path, what, MAX_TEXT_BYTES)
-    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
-
-
-def script_parts(reference: str) -> tuple[str, str] | None:
-    """The file and the function, if any, of FILE.py or FILE.py:FUNCTION."""
-    found = re.fullmatch(r"(.*\.py)(?::(\w+))?", reference, re.DOTALL)
-    return (found[1], found[2] or "") if found else None
 
 
 def is_stream(path: PathLike) -> bool:
@@ -84,15 +57,6 @@ def check_report(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None
             f"{path} looks like a model, data or an engine, and a report would replace it. "
             "Put the report's own path after the flag, as in --json report.json."
         )
-
-
-def first_bytes(path: PathLike, count: int) -> bytes:
-    """Empty where there is no readable file."""
-    with suppress(OSError):
-        if Path(path).is_file():
-            with Path(path).open("rb") as file:
-                return file.read(count)
-    return b""
 
 
 @contextmanager

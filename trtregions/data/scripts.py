@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trtregions.errors import InputError, TrtRegionsError
-from trtregions.files import script_parts
+from trtregions.files.inputs import script_parts
 
 
 def function_in(reference: str, default_name: str) -> Callable[..., Any]:

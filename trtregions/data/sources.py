@@ -15,9 +15,9 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.scripts import function_in, users_code
+from trtregions.data.scripts import function_in, users_code
 from trtregions.errors import InputError
-from trtregions.files import PathLike, script_parts
+from trtregions.files.inputs import PathLike, script_parts
 from trtregions.graph.constants import Array
 
 Data = PathLike | Mapping[str, Any] | Iterable[Mapping[str, Any]]

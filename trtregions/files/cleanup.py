@@ -24,12 +24,12 @@ def cleaning(folder: os.PathLike[str]) -> Iterator[Watch]:
         stdout=subprocess.DEVNULL,
         bufsize=0,
         start_new_session=True,
-    ) as janitor:
+    ) as cleaner:
 
         def watch(pid: int | None) -> None:
-            assert janitor.stdin
+            assert cleaner.stdin
             with contextlib.suppress(OSError):
-                janitor.stdin.write(b"%d\n" % (pid or 0))
+                cleaner.stdin.write(b"%d\n" % (pid or 0))
 
         yield watch
 

@@ -1,4 +1,4 @@
-"""What the public functions return. `to_dict` gives the JSON of the matching command."""
+"""Defines what the public functions return. `to_dict` gives the JSON of the matching command."""
 
 from __future__ import annotations
 
@@ -6,11 +6,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from trtregions import records
+from trtregions.accuracy.records import OutputAccuracy, Sensitivity
+from trtregions.cost.records import (
+    Estimate,
+    KernelDetails,
+    KernelInfo,
+    PrecisionChange,
+    Signals,
+    Time,
+)
+from trtregions.engine.records import Check, Deployment, Evidence, Latency
 from trtregions.errors import InputError
-from trtregions.files import PathLike
-from trtregions.inspection import RegionInfo
-from trtregions.json_form import Result, plain
+from trtregions.files.inputs import PathLike
+from trtregions.findings.records import Finding
+from trtregions.match.records import Mismatch, NodeFate, OperatorCoverage, Score
+from trtregions.qdq.records import OperatorCount, Unit
+from trtregions.regions.records import RegionInfo
+from trtregions.results.json_form import Result, plain
+from trtregions.search.records import Closeness, Exemption, KeptEdit, SkippedEdit
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,19 +44,19 @@ def _frame(rows: Sequence[object]) -> pd.DataFrame:
 @dataclass(frozen=True)
 class Validation(Result):
     model: str
-    evidence: records.Evidence
+    evidence: Evidence
     search: str  # structural, fusion or external
     rules: str | None
-    score: records.Score | None  # None where the kernels are predicted too
-    latency: records.Latency | None
-    findings: Sequence[records.Finding]
-    mismatches: Sequence[records.Mismatch]
-    nodes: Sequence[records.NodeFate]
-    kernels: Sequence[records.KernelInfo]
+    score: Score | None  # None where the kernels are predicted too
+    latency: Latency | None
+    findings: Sequence[Finding]
+    mismatches: Sequence[Mismatch]
+    nodes: Sequence[NodeFate]
+    kernels: Sequence[KernelInfo]
     regions: Sequence[RegionInfo]
-    deployment: records.Deployment
-    time: records.Time  # of the deployed engine
-    deployed_kernels: Sequence[records.KernelInfo] | None  # None where they are `kernels`
+    deployment: Deployment
+    time: Time  # of the deployed engine
+    deployed_kernels: Sequence[KernelInfo] | None  # None where they are `kernels`
     _attribution: Attribution = field(repr=False, compare=False)
     _deployed: Attribution = field(repr=False, compare=False)
     _regions: Sequence[Region] = field(repr=False, compare=False)
@@ -53,25 +66,25 @@ class Validation(Result):
 class QdqReport(Result):
     model: str
     quantized_ops: Mapping[str, int]
-    operators: Sequence[records.OperatorCount]
+    operators: Sequence[OperatorCount]
     schemes: Mapping[str, int]  # DQ nodes by type and granularity
-    units: Sequence[records.Unit]
-    findings: Sequence[records.Finding]
+    units: Sequence[Unit]
+    findings: Sequence[Finding]
 
 
 @dataclass(frozen=True)
 class Checkup(Result):
-    checks: Sequence[records.Check]
+    checks: Sequence[Check]
     backend: str | None  # that `auto` takes; None where it would not work
 
 
 @dataclass(frozen=True)
 class Coverage(Result):
     model: str
-    evidence: records.Evidence
+    evidence: Evidence
     kernels: int
-    operators: Sequence[records.OperatorCoverage]
-    total: records.OperatorCoverage
+    operators: Sequence[OperatorCoverage]
+    total: OperatorCoverage
 
     def to_dataframe(self) -> pd.DataFrame:
         """One row for each operator type, and a last row named Total."""
@@ -80,11 +93,11 @@ class Coverage(Result):
 
 @dataclass(frozen=True)
 class EngineReport(Result):
-    evidence: records.Evidence
-    time: records.Time
-    latency: records.Latency | None
-    kernels: Sequence[records.KernelDetails]
-    findings: Sequence[records.Finding]
+    evidence: Evidence
+    time: Time
+    latency: Latency | None
+    kernels: Sequence[KernelDetails]
+    findings: Sequence[Finding]
     _files: Sequence[PathLike | None] = field(repr=False, compare=False)
     _groups: Sequence[str] = field(repr=False, compare=False)  # keys of `time.by_precision`
 
@@ -101,10 +114,10 @@ class AccuracyReport(Result):
     top1: float | None
     metric: str | None  # None for the built-in measure
     samples: int
-    outputs: Sequence[records.OutputAccuracy]
-    sensitivity: Sequence[records.Sensitivity]  # of each pair, the worst first
-    layers: Sequence[records.Sensitivity]  # of each Conv and MatMul
-    findings: Sequence[records.Finding]
+    outputs: Sequence[OutputAccuracy]
+    sensitivity: Sequence[Sensitivity]  # of each pair, the worst first
+    layers: Sequence[Sensitivity]  # of each Conv and MatMul
+    findings: Sequence[Finding]
     gpu: str | None  # that the gains are estimated for
     notes: tuple[str, ...]
     _attribution: Attribution | None = field(default=None, repr=False, compare=False)
@@ -114,17 +127,17 @@ class AccuracyReport(Result):
 class Comparison(Result):
     a: str
     b: str
-    evidence: records.Evidence
-    evidence_b: records.Evidence
+    evidence: Evidence
+    evidence_b: Evidence
     verdict: str  # a, b, same or needs-timing
     reason: str
-    signals: Mapping[str, records.Signals]  # keyed "a" and "b"
-    kernels_lost: Sequence[records.KernelInfo]  # only A has them
-    kernels_gained: Sequence[records.KernelInfo]
-    precisions: Sequence[records.PrecisionChange]
+    signals: Mapping[str, Signals]  # keyed "a" and "b"
+    kernels_lost: Sequence[KernelInfo]  # only A has them
+    kernels_gained: Sequence[KernelInfo]
+    precisions: Sequence[PrecisionChange]
     basis: str  # latency, profile, estimate or counts
-    estimate: records.Estimate | None
-    deployment: records.Deployment
+    estimate: Estimate | None
+    deployment: Deployment
     accuracy: Mapping[str, float] | None  # keyed "a" and "b"; None without data
     top1: Mapping[str, float] | None
     _sides: Sequence[Attribution] = field(repr=False, compare=False)
@@ -134,19 +147,19 @@ class Comparison(Result):
 class Tuning(Result):
     model: str
     output: str
-    evidence: records.Evidence
+    evidence: Evidence
     timed: bool
     builds: int
-    edits: Sequence[records.KeptEdit]
-    skipped: Sequence[records.SkippedEdit]
-    before: records.Signals | None  # None where TensorRT rejects the original
-    repaired: records.Signals | None  # after the repairs alone, where there were any
-    after: records.Signals
-    fp16: records.Signals | None  # of the model without Q/DQ, in timed runs
+    edits: Sequence[KeptEdit]
+    skipped: Sequence[SkippedEdit]
+    before: Signals | None  # None where TensorRT rejects the original
+    repaired: Signals | None  # after the repairs alone, where there were any
+    after: Signals
+    fp16: Signals | None  # of the model without Q/DQ, in timed runs
     fp16_verdict: str | None  # a is the tuned model, b the FP16 one
     similarity: float | None  # to the original, on the calibration data
-    closeness: records.Closeness | None
-    deployment: records.Deployment
+    closeness: Closeness | None
+    deployment: Deployment
     accuracy: float | None  # against the reference, on the held-out samples
     reference: str | None  # None for the model itself, without its Q/DQ
     warnings: tuple[str, ...]  # what to read before the model is shipped
@@ -158,8 +171,8 @@ class Quantization(Result):
     model: str
     output: str
     precision: str  # int8, fp8 or fp16
-    evidence: records.Evidence
-    deployment: records.Deployment
+    evidence: Evidence
+    deployment: Deployment
     timed: bool
     builds: int
     accuracy: float | None  # against the input, on the held-out samples; None without data
@@ -167,16 +180,16 @@ class Quantization(Result):
     samples: int | None
     min_accuracy: float | None
     float_nodes: Sequence[str]  # each Conv and MatMul that does not run in 8 bits
-    float_layers: Sequence[records.Exemption]  # the same, by reason
-    fp32_nodes: Sequence[records.Exemption]  # that were not converted to FP16
-    after: records.Signals
-    fp16: records.Signals | None  # None where no build was left for it
+    float_layers: Sequence[Exemption]  # the same, by reason
+    fp32_nodes: Sequence[Exemption]  # that were not converted to FP16
+    after: Signals
+    fp16: Signals | None  # None where no build was left for it
     verdict: str | None  # a is the result, b the FP16 model
     reason: str | None
-    estimate: records.Estimate | None
-    edits: Sequence[records.KeptEdit]
-    skipped: Sequence[records.SkippedEdit]
-    findings: Sequence[records.Finding]  # that `validate` has on the result
+    estimate: Estimate | None
+    edits: Sequence[KeptEdit]
+    skipped: Sequence[SkippedEdit]
+    findings: Sequence[Finding]  # that `validate` has on the result
     warnings: tuple[str, ...]  # what to read before the model is shipped
     _story: Story = field(repr=False, compare=False)
 

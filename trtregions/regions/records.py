@@ -1,9 +1,7 @@
-"""What `inspect` returns. It stands apart from `records`, which is slow to import."""
+"""Describes nodes and regions in results. Each field is a released JSON key."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-
-from trtregions.json_form import Result
 
 
 @dataclass(frozen=True)
@@ -40,13 +38,3 @@ class RegionSummary:
     max_size: int
     mean_size: float
     histogram: Mapping[str, int]  # leaves by their number of nodes
-
-
-@dataclass(frozen=True)
-class Inspection(Result):
-    model: str
-    search: str
-    rules: str | None
-    nodes: Sequence[NodeInfo]
-    regions: Sequence[RegionInfo]
-    summary: RegionSummary

@@ -1,26 +1,24 @@
-"""After a failed build: which nodes are to blame, and the engine of the parts around them."""
+"""Builds the parts of a model around the nodes that the compiler cannot build."""
 
-import contextlib
 import dataclasses
 import re
-import time
 from collections.abc import Callable, Sequence
 
-from trtregions.engine import cache
 from trtregions.engine.layers import EngineInfo
+from trtregions.engine.progress import Progress
 from trtregions.engine.workspace import workspace
-from trtregions.errors import BuildError, InputError, UnfinishedBuildError
+from trtregions.errors import BuildError, UnfinishedBuildError
 from trtregions.graph import ops
-from trtregions.graph.model import Graph, Node
-from trtregions.options import Progress
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
 from trtregions.qdq.operators import operator_blockers
-from trtregions.report.wording import count, listing
-from trtregions.rewrite.parts import part_of, save_part, sized_by_data
+from trtregions.rewrite.parts import part_of, sized_by_data
 from trtregions.targets.target import Target
+from trtregions.text.phrases import count
 
 Build = Callable[[Graph], EngineInfo]
 _NAMED_NODE = re.compile(r"In node \d+ with name: (.*?) and operator: ")
-_MOST_ROUNDS, _REDUCING_SECONDS, _MOST_SINGLES = 6, 180, 12
+_MOST_ROUNDS = 6
 
 
 def unbuildable(graph: Graph, builder: Target, has_plugins: bool) -> list[Node]:
@@ -75,25 +73,6 @@ def named_nodes(graph: Graph, error: BuildError) -> list[Node]:
     return [graph.by_name[name] for name in names if name in graph.by_name]
 
 
-def explanation(graph: Graph, error: BuildError, build: Build, say: Progress, keep: bool) -> str:
-    """Names the fewest nodes that fail in the same way. With `keep`, it saves them as a model."""
-    say("looking for the node that fails")
-    nodes = _Reducer(graph, error, build).reduced()
-    part = part_of(graph, nodes) if nodes else None
-    if not nodes or not part:
-        return ""
-    names = listing([f"{node.name} ({node.op})" for node in nodes], 8)
-    text = f"\nThe same failure shows with these nodes alone: {names}."
-    if not keep:
-        return f"{text}\nWithout --no-cache, they are saved as a small model for a bug report."
-    path = cache.cache_folder() / f"failure-{part.fingerprint()[:12]}.onnx"
-    with contextlib.suppress(OSError, InputError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_part(part, path, graph)
-        text += f"\nFor a bug report, {path} has them, with their weights."
-    return text
-
-
 def _result_shapes(
     graph: Graph, nodes: Sequence[Node]
 ) -> tuple[dict[str, tuple[int, ...]], list[str]]:
@@ -113,43 +92,3 @@ def _result_shapes(
             shapes[tensor] = like.static_shape
             notes = [*notes[:1], "A result of unknown size is taken to be like its node's input."]
     return shapes, list(dict.fromkeys(notes))
-
-
-class _Reducer:
-    def __init__(self, graph: Graph, error: BuildError, build: Build) -> None:
-        self._graph, self._build, self._wanted = graph, build, _gist(error)
-        self._deadline = time.monotonic() + _REDUCING_SECONDS
-
-    def reduced(self) -> list[Node]:
-        """The shortest failing beginning, then its shortest failing end, then single nodes."""
-        graph = self._graph
-        every = nodes = [n for n in graph.order if n.id in graph.working and n.id in graph.live]
-        nodes = self._shortest(lambda size: every[:size], len(every))
-        beginning = nodes
-        nodes = self._shortest(lambda size: beginning[-size:], len(beginning))
-        for node in list(nodes) if len(nodes) <= _MOST_SINGLES * 4 else ():
-            if len(nodes) > 1 and self._fails(rest := [n for n in nodes if n is not node]):
-                nodes = rest
-        return nodes if len(nodes) < len(every) or len(nodes) <= _MOST_SINGLES else []
-
-    def _shortest(self, take: Callable[[int], list[Node]], size: int) -> list[Node]:
-        passes = 0
-        while size - passes > 1:
-            middle = (passes + size) // 2
-            passes, size = (passes, middle) if self._fails(take(middle)) else (middle, size)
-        return take(size)
-
-    def _fails(self, nodes: list[Node]) -> bool:
-        part = part_of(self._graph, nodes) if time.monotonic() < self._deadline else None
-        try:
-            return bool(part and not self._build(part))
-        except BuildError as error:
-            return _gist(error) == self._wanted
-        except InputError:
-            return False
-
-
-def _gist(error: BuildError) -> str:
-    """What stays the same when the graph around a failure changes."""
-    signs = r"CHECK\w*\(.*?\) failed", r"\[\w+\.\w+:\d+", r"crashed \(.*?\)", r"Error Code \d+"
-    return next((found[0] for sign in signs if (found := re.search(sign, str(error)))), "")

@@ -1,21 +1,17 @@
-"""What a user can ask of a search or a build. This module imports nothing heavy."""
+"""Defines what a user can ask of a build or a recording. It imports nothing heavy."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trtregions.errors import InputError
-from trtregions.files import PathLike
+from trtregions.files.inputs import PathLike
 from trtregions.targets.gpus import gpu_named
+from trtregions.targets.target import COMPILERS
 
 BACKENDS = ("auto", "tensorrt", "trtexec", "rtx", "predict", "mock")
-SEVERITIES = ("error", "warning", "note")
-SEARCHES = ("structural", "fusion")
-COMPILERS = ("tensorrt", "rtx")
-PRECISIONS = ("int8", "fp8", "fp16")
 
 Shapes = Mapping[str, Sequence[int] | int]  # an input's shape, or the size of a named dimension
-Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,24 +85,6 @@ class BuildOptions:
             raise InputError("--timeout must be a positive number of seconds.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class SearchOptions:
-    """How to find regions. `None` leaves the choice to the function that takes these."""
-
-    search: str | None = None
-    rules: str | None = None
-    max_sequence_size: int = 10
-    max_steps: int = 10
-
-    def __post_init__(self) -> None:
-        if self.search not in (None, *SEARCHES) or self.rules not in (None, *COMPILERS):
-            raise InputError(f"The searches are {SEARCHES}, and the rule sets {COMPILERS}.")
-        if self.rules and self.search == "structural":
-            raise InputError("--rules belongs to the fusion search. Leave out one of the two.")
-        if min(self.max_sequence_size, self.max_steps) < 1:
-            raise InputError("--max-sequence-size and --max-steps must be at least 1.")
-
-
 @dataclass(frozen=True)
 class Recording:
     """Layer info that was recorded elsewhere, with its per-layer times if there are any."""
@@ -128,26 +106,3 @@ def _check_deployment(deploy: str | None, gpu: str | None) -> None:
         raise InputError(f"Cannot deploy with {deploy}. Choose from {', '.join(COMPILERS)}.")
     if gpu is not None:
         gpu_named(gpu)
-
-
-def parse_shapes(text: str) -> dict[str, tuple[int, ...]]:
-    """trtexec's syntax: `a:1x3x224x224,'input:0':1x8,b:scalar`."""
-    shapes = {}
-    for item in text.split(","):
-        name, _, dims = item.strip().rpartition(":")
-        parts = [] if dims == "scalar" else dims.lower().split("x")
-        if not name or not all(p.isascii() and p.isdecimal() and len(p) < 11 for p in parts):
-            raise InputError(f"Cannot read the shape {item!r}. Write it as NAME:1x3x224x224.")
-        shapes[name.strip("'")] = tuple(map(int, parts))
-    return shapes
-
-
-def parse_dims(text: str) -> dict[str, tuple[int, ...]]:
-    """`batch=1,past=0:127:511`: one size, or the least, the optimal and the greatest."""
-    sizes = {}
-    for item in text.split(","):
-        found = re.fullmatch(r"\s*(.+?)\s*=\s*([0-9]{1,10}(?:(?::[0-9]{1,10}){2})?)\s*", item)
-        if not found:
-            raise InputError(f"Cannot read --dim {item!r}. Write batch=8, or batch=1:8:32.")
-        sizes[found[1]] = tuple(map(int, found[2].split(":")))
-    return sizes

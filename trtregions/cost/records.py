@@ -1,0 +1,81 @@
+"""Describes kernels and their costs in results. Each field is a released JSON key."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from trtregions.engine.records import Latency, TensorInfo
+
+
+@dataclass(frozen=True)
+class Time:
+    measured_ms: float | None  # the sum of the profile's kernel times
+    estimated_ms: float | None
+    basis: str | None  # of the two splits: profile or estimate
+    by_kind: Mapping[str, float]  # milliseconds, largest first
+    by_precision: Mapping[str, float]
+    gpu: str  # that the estimate is for
+    error: float  # the estimate's median relative error, as measured
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A's estimated time over B's."""
+
+    ratio: float
+    low: float
+    high: float
+    gpu: str
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    name: str
+    type: str | None
+    nodes: Sequence[str]
+    precision: str | None
+    ms: float | None
+    bytes: int | None
+    ops: Sequence[str]  # of `nodes`
+    kind: str
+    writes: str | None  # the first output's type
+    macs: int | None
+    weight_bytes: int | None
+    estimated_ms: float | None
+    basis: str  # evidence or predicted
+
+
+@dataclass(frozen=True)
+class KernelDetails(KernelInfo):
+    inputs: Sequence[TensorInfo]
+    outputs: Sequence[TensorInfo]
+    tactic: str | None
+    compute_share: float | None  # of the GPU's peak, where the time is measured and the GPU known
+    bandwidth_share: float | None
+    reason: str | None  # why a Reformat or copy exists
+
+
+@dataclass(frozen=True)
+class Signals:
+    kernels: int
+    bytes: int | None  # None where the evidence has no tensors, or hides kernels
+    low_precision_ops: int
+    low_precision_in_attention: int
+    wasted_qdq: int
+    attention_fused: int
+    attention_blocks: int
+    kernel_ms: float | None
+    latency: Latency | None
+    estimated_ms: float | None = None
+    estimate_is_checked: bool = False  # whether its error was measured on engines like this
+    low_precision_macs: int | None = None
+    weight_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class PrecisionChange:
+    node: str  # its name in A
+    op: str
+    a: str | None
+    b: str | None

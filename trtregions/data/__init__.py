@@ -1,0 +1,1 @@
+"""Reads the user's data into batches that fit a model."""

@@ -1,0 +1,78 @@
+"""Reduces a model that fails to build to the fewest nodes that fail in the same way."""
+
+import contextlib
+import re
+import time
+from collections.abc import Callable
+
+from trtregions.engine import cache
+from trtregions.engine.progress import Progress
+from trtregions.errors import BuildError, InputError
+from trtregions.evidence.partial import Build
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
+from trtregions.rewrite.parts import part_of, save_part
+from trtregions.text.phrases import listing
+
+_REDUCING_SECONDS, _MOST_SINGLES = 180, 12
+
+
+def describe_smallest_failure(
+    graph: Graph, error: BuildError, build: Build, say: Progress, keep: bool
+) -> str:
+    """Names the fewest nodes that fail in the same way. With `keep`, it saves them as a model."""
+    say("looking for the node that fails")
+    nodes = _Reducer(graph, error, build).reduced()
+    part = part_of(graph, nodes) if nodes else None
+    if not nodes or not part:
+        return ""
+    names = listing([f"{node.name} ({node.op})" for node in nodes], 8)
+    text = f"\nThe same failure shows with these nodes alone: {names}."
+    if not keep:
+        return f"{text}\nWithout --no-cache, they are saved as a small model for a bug report."
+    path = cache.cache_folder() / f"failure-{part.fingerprint()[:12]}.onnx"
+    with contextlib.suppress(OSError, InputError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_part(part, path, graph)
+        text += f"\nFor a bug report, {path} has them, with their weights."
+    return text
+
+
+class _Reducer:
+    def __init__(self, graph: Graph, error: BuildError, build: Build) -> None:
+        self._graph, self._build, self._wanted = graph, build, _gist(error)
+        self._deadline = time.monotonic() + _REDUCING_SECONDS
+
+    def reduced(self) -> list[Node]:
+        """The shortest failing beginning, then its shortest failing end, then single nodes."""
+        graph = self._graph
+        every = nodes = [n for n in graph.order if n.id in graph.working and n.id in graph.live]
+        nodes = self._shortest(lambda size: every[:size], len(every))
+        beginning = nodes
+        nodes = self._shortest(lambda size: beginning[-size:], len(beginning))
+        for node in list(nodes) if len(nodes) <= _MOST_SINGLES * 4 else ():
+            if len(nodes) > 1 and self._fails(rest := [n for n in nodes if n is not node]):
+                nodes = rest
+        return nodes if len(nodes) < len(every) or len(nodes) <= _MOST_SINGLES else []
+
+    def _shortest(self, take: Callable[[int], list[Node]], size: int) -> list[Node]:
+        passes = 0
+        while size - passes > 1:
+            middle = (passes + size) // 2
+            passes, size = (passes, middle) if self._fails(take(middle)) else (middle, size)
+        return take(size)
+
+    def _fails(self, nodes: list[Node]) -> bool:
+        part = part_of(self._graph, nodes) if time.monotonic() < self._deadline else None
+        try:
+            return bool(part and not self._build(part))
+        except BuildError as error:
+            return _gist(error) == self._wanted
+        except InputError:
+            return False
+
+
+def _gist(error: BuildError) -> str:
+    """What stays the same when the graph around a failure changes."""
+    signs = r"CHECK\w*\(.*?\) failed", r"\[\w+\.\w+:\d+", r"crashed \(.*?\)", r"Error Code \d+"
+    return next((found[0] for sign in signs if (found := re.search(sign, str(error)))), "")

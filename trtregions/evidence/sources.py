@@ -1,0 +1,84 @@
+"""Gets a model's kernels from the source that the user names: a build or a recording."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from trtregions.engine.backends import load_engine
+from trtregions.engine.deployment import recorded_target, target_for
+from trtregions.engine.input_shapes import (
+    contradictions,
+    optimal_shapes,
+    recorded_shapes,
+    shape_ranges,
+)
+from trtregions.engine.layer_info import read_layer_info
+from trtregions.engine.layers import EngineInfo
+from trtregions.engine.options import BuildOptions, Recording
+from trtregions.engine.profiles import with_profile
+from trtregions.engine.progress import Progress, silent
+from trtregions.engine.workspace import workspace
+from trtregions.errors import InputError
+from trtregions.evidence.build import build
+from trtregions.files.inputs import first_bytes
+from trtregions.graph.model import Graph
+from trtregions.match.attribute import attribute
+from trtregions.match.attribution import Attribution
+from trtregions.predict.deployed import as_deployed
+
+Source = BuildOptions | Recording
+_ENGINE_STARTS, _ENGINE_SUFFIXES = (b"ptrt", b"ftrt"), (".engine", ".plan", ".trt")
+
+
+class Engines(NamedTuple):
+    """A model's kernels as the evidence shows them, and as the deployed compiler builds them."""
+
+    built: Attribution  # which regions are scored against
+    deployed: Attribution  # often the same
+
+    @classmethod
+    def of(cls, built: Attribution) -> "Engines":
+        return cls(built, as_deployed(built))
+
+
+@workspace()
+def engines_for(
+    graph: Graph, source: Source | None, progress: Progress | None, *rivals: Graph
+) -> Engines:
+    """Build, predict or read a model's engine. `rivals` will be compared with it, on one target."""
+    if isinstance(source, Recording):
+        engine = read_recording(source)
+        given = optimal_shapes(shape_ranges(graph, BuildOptions(shapes=source.shapes)))
+        seen = recorded_shapes(graph, engine)
+        shapes, engine = given | seen, engine.with_notes(contradictions(given, seen))
+        target = recorded_target(source, engine, graph, *rivals)
+    else:
+        options = source or BuildOptions()
+        target = target_for(options, graph, *rivals)
+        engine = build(graph, options, target, progress or silent)
+        shapes = dict(engine.input_shapes)
+    built = attribute(graph.with_input_shapes(shapes), engine, target)
+    return Engines.of(built)
+
+
+def read_recording(source: Recording) -> EngineInfo:
+    engine = read_layer_info(source.layer_info, source.build, source.opt_profile)
+    return with_profile(engine, source.profile) if source.profile else engine
+
+
+def read_or_load(source: Recording, options: BuildOptions, progress: Progress) -> EngineInfo:
+    """Read a layer-info file, or load a built engine and inspect it."""
+    file = Path(source.layer_info)
+    try:
+        if first_bytes(file, 4) not in _ENGINE_STARTS:
+            return read_recording(source)
+    except InputError:
+        is_elsewhere = options.host and not file.exists()
+        if not is_elsewhere and not (file.is_file() and file.suffix in _ENGINE_SUFFIXES):
+            raise
+    if source.profile or source.build is not None:
+        raise InputError(f"{file} is a built engine, so --profile and --build do not apply.")
+    if options.backend in ("predict", "mock"):
+        raise InputError(f"The {options.backend} backend cannot load an engine. Leave it out.")
+    if source.opt_profile:
+        raise InputError("Only a built engine's first optimization profile can be inspected.")
+    return load_engine(source.layer_info, options, progress)

@@ -1,0 +1,1 @@
+"""Reads users' files, and writes outputs so that nothing is lost."""

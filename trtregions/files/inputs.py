@@ -1,0 +1,46 @@
+"""Reads the files that a user names."""
+
+import io
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from trtregions.errors import InputError
+
+PathLike = str | os.PathLike[str]
+MAX_TEXT_BYTES = 1 << 30
+
+
+def read_bytes(path: PathLike, what: str, limit: int) -> bytes:
+    file = Path(path)
+    try:
+        if file.exists() and not file.is_file():
+            raise InputError(f"{file} is not a regular file. Give the path of the {what}.")
+        size = file.stat().st_size
+        if size > limit:
+            raise InputError(f"{file} has {size:,} bytes; a {what} may have {limit:,} at most.")
+        return file.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read the {what} {file}: {error.strerror}.") from None
+
+
+def read_text(path: PathLike, what: str) -> str:
+    data = read_bytes(path, what, MAX_TEXT_BYTES)
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
+
+
+def first_bytes(path: PathLike, count: int) -> bytes:
+    """Empty where there is no readable file."""
+    with suppress(OSError):
+        if Path(path).is_file():
+            with Path(path).open("rb") as file:
+                return file.read(count)
+    return b""
+
+
+def script_parts(reference: str) -> tuple[str, str] | None:
+    """The file and the function, if any, of FILE.py or FILE.py:FUNCTION."""
+    found = re.fullmatch(r"(.*\.py)(?::(\w+))?", reference, re.DOTALL)
+    return (found[1], found[2] or "") if found else None

@@ -1,0 +1,23 @@
+"""Describes a finding in results. Each field is a released JSON key."""
+
+from dataclasses import dataclass
+
+SEVERITIES = ("error", "warning", "note")
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: str
+    nodes: tuple[str, ...]  # of every place
+    message: str  # about the costliest place
+    fix: str
+    cause: str
+    qdq: tuple[str, ...]  # the Q and DQ nodes responsible
+    count: int
+    ms: float | None  # measured time of the kernels involved: a bound on the gain, not the gain
+    bytes: int | None
+    kernels: tuple[int, ...]
+    basis: str  # evidence, predicted, graph or data
+    gain_ms: float | None  # an estimate of what the fix saves
+    gain_share: float | None  # the same, as a share of the engine's time

@@ -1,0 +1,25 @@
+"""Defines one node of a graph."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Node(NamedTuple):
+    id: int  # position in the file
+    name: str  # unique
+    op: str
+    inputs: tuple[str, ...]  # "" marks an omitted input
+    outputs: tuple[str, ...]
+    attrs: Mapping[str, Any]  # numbers, strings and tuples of them
+    reads: tuple[str, ...]  # the inputs, then the outer tensors that its subgraphs read
+
+    def input(self, position: int) -> str:
+        return self.inputs[position] if position < len(self.inputs) else ""
+
+    @property
+    def output(self) -> str:
+        return self.outputs[0] if self.outputs else ""
+
+    @property
+    def captures(self) -> tuple[str, ...]:
+        return self.reads[len(self.inputs) :]

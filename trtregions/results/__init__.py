@@ -1,0 +1,1 @@
+"""Defines what the public functions return, and assembles each result."""

@@ -1,0 +1,42 @@
+"""Assembles the result of `compare`: the verdict on two engines, and how they differ."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from trtregions.cost.difference import difference
+from trtregions.cost.totals import Costs
+from trtregions.match.attribution import Attribution
+from trtregions.results.descriptions import describe_deployment, describe_kernel
+from trtregions.results.types import Comparison
+
+
+def comparison_of(
+    sides: Sequence[Attribution],
+    names: tuple[str, str],
+    accuracy: Mapping[str, float] | None,
+    top1: Mapping[str, float] | None,
+    notes: Sequence[str],
+) -> Comparison:
+    """Rank two engines. `names` are what the sentence about their estimates calls them."""
+    first, second = (side.graph for side in sides)
+    costs = Costs.of(sides[0]), Costs.of(sides[1])
+    found = difference(sides[0], sides[1], names)
+    evidence = sides[0].engine.evidence
+    return Comparison(
+        a=first.label,
+        b=second.label,
+        evidence=dataclasses.replace(evidence, notes=(*evidence.notes, *notes)),
+        evidence_b=sides[1].engine.evidence,
+        verdict=found.verdict.winner,
+        reason=found.verdict.reason,
+        signals=dict(zip("ab", found.signals, strict=True)),
+        kernels_lost=[describe_kernel(costs[0], kernel, first) for kernel in found.only_a],
+        kernels_gained=[describe_kernel(costs[1], kernel, second) for kernel in found.only_b],
+        precisions=found.precisions,
+        basis=found.verdict.basis,
+        estimate=found.estimate,
+        deployment=describe_deployment(sides[0]),
+        accuracy=accuracy,
+        top1=top1,
+        _sides=sides,
+    )

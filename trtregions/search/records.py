@@ -1,0 +1,53 @@
+"""Describes what a search did. Each field is a released JSON key."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from trtregions.cost.records import Signals
+
+
+class Effect(NamedTuple):
+    """The kernels around one edit that changed."""
+
+    before: Signals
+    after: Signals
+
+
+@dataclass(frozen=True)
+class KeptEdit:
+    kind: str
+    nodes: tuple[str, ...]
+    reason: str
+    effect: Effect | None  # None where it is not for speed
+    purpose: str = "speed"  # or build, for a repair, or accuracy
+
+
+@dataclass(frozen=True)
+class SkippedEdit:
+    kind: str
+    nodes: tuple[str, ...]
+    reason: str
+    why: str  # needs-calib, no-range, accuracy, similarity, protected, build-failed or budget
+
+
+@dataclass(frozen=True)
+class Closeness:
+    """The built-in measure of accuracy, or the user's metric, on the held-out samples."""
+
+    limit: float  # `min_similarity` where that is given, else the least accuracy allowed
+    to_original: float  # always by the built-in measure
+    to_float_before: float
+    to_float_after: float
+    top1_before: float | None = None  # where an output is class scores
+    top1_after: float | None = None
+    samples: int | None = None
+    least_accuracy: float | None = None  # that an edit had to keep
+
+
+@dataclass(frozen=True)
+class Exemption:
+    """Nodes that were left in a wider type, for one reason."""
+
+    nodes: tuple[str, ...]
+    cause: str
+    reason: str

@@ -1,0 +1,1 @@
+"""Words numbers and lists for messages and reports."""
