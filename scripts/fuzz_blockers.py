@@ -18,8 +18,11 @@ from quick_build import failure
 
 import trtregions
 from trtregions.graph.load import load_graph
+from trtregions.plan.hidden_activations import restore_activations
+from trtregions.plan.lift import lift
+from trtregions.plan.lower import lower
+from trtregions.plan.repairs import repair
 from trtregions.qdq.blockers import builds_anyway
-from trtregions.rewrite.versions import Version
 from trtregions.targets.target import Target
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -141,7 +144,8 @@ def disagreement(model):
     if errors and not said:
         return f"false alarm: {errors[0].code} {errors[0].cause}", True
     if any("`trtregions tune`" in finding.fix for finding in findings):
-        repaired = Version.inlined(load_graph(model)).repaired(Target("rtx", 89))[0].model
+        plan = lift(restore_activations(load_graph(model))[0])
+        repaired = lower(repair(plan, Target("rtx", 89))[0]).graph.proto
         if after := failure(repaired):
             return f"broken promise: {_gist(after)}", not said
         if is_valid(model) and not is_valid(repaired):

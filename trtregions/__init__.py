@@ -13,12 +13,11 @@ if TYPE_CHECKING:
     from trtregions.accuracy.records import OutputAccuracy, Sensitivity
     from trtregions.api.accuracy import measure_accuracy
     from trtregions.api.checkup import doctor
+    from trtregions.api.editing import quantize, tune
     from trtregions.api.engines import inspect_engine
     from trtregions.api.pictures import draw, save_csv, save_html
     from trtregions.api.placement import compare, inspect_qdq
-    from trtregions.api.quantizing import quantize
     from trtregions.api.regions import export, inspect
-    from trtregions.api.tuning import tune
     from trtregions.api.validation import coverage, save_layer_info, validate, validate_all
     from trtregions.cost.records import (
         Estimate,
@@ -121,8 +120,7 @@ _CLASS_HOMES = (
     "match.records cost.records findings.records accuracy.records search.records results.types"
 )
 _FUNCTION_HOMES = (
-    "api.regions api.engines api.validation api.placement api.pictures api.accuracy api.tuning "
-    "api.quantizing "
+    "api.regions api.engines api.validation api.placement api.pictures api.accuracy api.editing "
     "api.checkup"
 )
 

@@ -9,15 +9,18 @@ from tests.damaged import by_onnxruntime, mlp
 from tests.graphs import FP8, Net, attention_model, branching_model, function_model, resnet
 from tests.runtime import run, samples
 from trtregions import InputError
-from trtregions.accuracy.rounding import on_grid
 from trtregions.accuracy.simulator import Simulator
 from trtregions.data.samples import Samples
 from trtregions.graph.load import load_graph
+from trtregions.plan.lift import lift
+from trtregions.qdq.formats import BY_DTYPE
+from trtregions.qdq.scales import nearest_codes
 
 
 def simulated(model, exact=False):
     graph = load_graph(model)
-    return list(Simulator(graph, exact).run(Samples(samples(model), graph)[0]).values())
+    simulator = Simulator.exact(lift(graph)) if exact else Simulator(lift(graph))
+    return list(simulator.run(Samples(samples(model), graph)[0]).values())
 
 
 def assert_close(found, expected, share):
@@ -50,7 +53,9 @@ def test_zero_points_and_stored_weights_run(tmp_path):
 def test_narrow_floats_round_as_the_formats_do(kind, dtype):
     largest = float(ml_dtypes.finfo(dtype).max)
     values = (np.random.default_rng(0).uniform(-1, 1, 20000) ** 7 * largest).astype(np.float32)
-    np.testing.assert_array_equal(on_grid(values.copy(), kind), values.astype(dtype).astype(float))
+    np.testing.assert_array_equal(
+        nearest_codes(values.copy(), BY_DTYPE[kind]), values.astype(dtype).astype(float)
+    )
 
 
 def test_the_trt_domain_runs():

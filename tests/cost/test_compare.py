@@ -13,7 +13,7 @@ from trtregions.cost.ranking import judge
 from trtregions.cost.records import Signals
 from trtregions.engine.records import Latency
 from trtregions.graph.load import load_graph
-from trtregions.rewrite.float_baseline import float_baseline
+from trtregions.plan.float_baseline import float_baseline
 
 
 @pytest.mark.rtx

@@ -13,12 +13,13 @@ from tests.mistakes import MISTAKES
 from tests.runtime import run
 from trtregions import BuildOptions
 from trtregions.evidence.sources import engines_for
-from trtregions.findings.checks import placement_sites
+from trtregions.findings.checks import fixes, placement_sites
 from trtregions.graph.load import load_graph
-from trtregions.optimize.remedies import Remedies
+from trtregions.plan.float_baseline import float_baseline
+from trtregions.plan.lift import lift
+from trtregions.plan.lower import lower
+from trtregions.plan.moves import apply_moves
 from trtregions.qdq.digest import placement_digest
-from trtregions.rewrite.float_baseline import float_baseline
-from trtregions.rewrite.versions import Version
 
 
 def depthwise_transposed(net, x):
@@ -45,19 +46,24 @@ def advice(version, options):
     """Each finding's first edit, by the finding's code and message."""
     deployed = engines_for(version.graph, options, None).deployed
     codes = {site.message: site.code for site in placement_sites(deployed)}
-    firsts = (choices[0] for choices in Remedies(deployed).all(False) if choices)
+    firsts = (choices[0] for choices in fixes(deployed, version, False) if choices)
     return codes, [edit for edit in firsts if edit.reason in codes]
 
 
+def taken(lowered, move):
+    groups = {each: each.group.covering(4.0, each.float_type) for each in move.uncalibrated}
+    return lower(apply_moves(lowered.plan, [move]).regroup(groups))
+
+
 def check_advice(model, options):
-    start = Version.inlined(load_graph(model))
+    start = lower(lift(load_graph(model)))
     codes, edits = advice(start, options)
     for edit in edits:
-        edited = start.with_edits([edit], lambda _: 4.0)
+        edited = taken(start, edit)
         after, next_edits = advice(edited, options)
         assert after.get(edit.reason) != codes[edit.reason]
         for following in next_edits:
-            again = edited.with_edits([following], lambda _: 4.0)
+            again = taken(edited, following)
             assert placement_digest(again.graph) != placement_digest(start.graph), following.reason
     return len(edits)
 

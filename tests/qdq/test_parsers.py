@@ -10,8 +10,9 @@ import trtregions
 from tests.graphs import FP8, Net
 from trtregions import BuildError, BuildOptions
 from trtregions.graph.load import load_graph
+from trtregions.plan.lift import lift
+from trtregions.plan.repairs import repair
 from trtregions.qdq.blockers import blockers
-from trtregions.rewrite.versions import Version
 from trtregions.targets.target import Target
 
 
@@ -55,7 +56,7 @@ def test_a_dla_that_takes_zero_points_keeps_them():
     for takes in (False, True):
         target = Target(takes_zero_points=takes)
         assert bool(list(blockers(graph, target))) != takes
-        assert bool(Version.inlined(graph).repaired(target)[1]) != takes
+        assert bool(repair(lift(graph), target)[1]) != takes
 
 
 def weight_dq(values, scales, opset=21, zero=True, dtype=np.float32, **attrs):

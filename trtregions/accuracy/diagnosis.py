@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from trtregions.accuracy.lab import Lab
-from trtregions.accuracy.ranges import Histogram, Spread, best_limit, measure_spreads
+from trtregions.accuracy.ranges import Distribution, Histogram, best_limit, measure_distributions
 from trtregions.accuracy.sensitivity import Loss
+from trtregions.accuracy.simulator import Simulator
+from trtregions.data.samples import Samples
 from trtregions.findings.sites import Site
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.graph.walks import origin
-from trtregions.qdq.pairs import is_per_tensor, reach_of, stored_type
+from trtregions.plan.float_model import Quantizer
+from trtregions.plan.plan import Plan
+from trtregions.qdq.pairs import format_of, reach_of
 from trtregions.qdq.sites import QdqSite
 
 NOTICEABLE, _SERIOUS = 1e-4, 1e-3  # losses
@@ -22,26 +25,31 @@ _RECALIBRATE = "`trtregions tune --reference FLOAT --min-accuracy 0.99` does tha
 
 
 def pair_sites(
-    lab: Lab, losses: Sequence[Loss], gains_time: Callable[[QdqSite], bool]
+    plan: Plan,
+    samples: Samples,
+    losses: Sequence[Loss],
+    gains_time: Callable[[QdqSite], bool],
 ) -> Iterator[Site]:
-    """`losses` has the worst first."""
-    graph = lab.model
-    single = [(loss.sites[0], loss.distortion) for loss in losses if len(loss.sites) == 1]
-    serious = [(site, loss) for site, loss in single if loss >= _SERIOUS][:_MOST_EXAMINED]
+    """Find the pairs whose range is at fault, and those that gain no time. The worst come first."""
+    graph, sites = plan.model.flat_source, plan.model.sites
+    single = [(loss.quantizers[0], loss.distortion) for loss in losses if len(loss.quantizers) == 1]
+    serious = [(each, loss) for each, loss in single if loss >= _SERIOUS][:_MOST_EXAMINED]
     axes = {
-        site.q.input(0): channel_axis(graph, site)
-        for site, _ in serious
-        if site.q and site.q.id in graph.working
+        each.tensor: _channel_axis(graph, sites[each.site])
+        for each, _ in serious
+        if plan.graph.is_activation(each.tensor)
     }
-    spreads = measure_spreads(lab.exact, lab.samples, lab.everything[:_MOST_BATCHES], axes)
-    for site, loss in serious:
-        is_weight = site.first.id not in graph.varying
-        spread = _weight_spread(lab, site) if is_weight else spreads.get(site.first.input(0))
-        if spread and spread.is_usable and (found := _range_fault(graph, site, spread)):
+    batches = range(min(len(samples), _MOST_BATCHES))
+    measured = measure_distributions(Simulator.exact(plan), samples, batches, axes) if axes else {}
+    for quantizer, loss in serious:
+        site, is_weight = sites[quantizer.site], plan.graph.is_constant(quantizer.tensor)
+        seen = _of_weight(plan, quantizer) if is_weight else measured.get(quantizer.tensor)
+        if seen and seen.is_usable and (found := _range_fault(graph, site, seen)):
             code, cause, why, fix = found
             message = f"{site.first.name} {why}, which costs {loss:.2g} of accuracy."
             yield Site(code, cause, message, fix, site.readers(graph), site.nodes, basis="data")
-    for site, loss in single:
+    for quantizer, loss in single:
+        site = sites[quantizer.site]
         if loss >= NOTICEABLE and not gains_time(site):
             yield Site(
                 "useless-pair",
@@ -55,7 +63,7 @@ def pair_sites(
             )
 
 
-def channel_axis(graph: Graph, site: QdqSite) -> int:
+def _channel_axis(graph: Graph, site: QdqSite) -> int:
     maker = origin(graph, site.first.input(0), ops.QDQ | ops.COPIES)
     if maker and maker.op == "Concat":
         return int(maker.attrs.get("axis", 1))
@@ -64,34 +72,36 @@ def channel_axis(graph: Graph, site: QdqSite) -> int:
     return 1 if kinds & ops.CONV or (is_map and not kinds) else -1
 
 
-def _weight_spread(lab: Lab, site: QdqSite) -> Spread:
-    histogram = Histogram(0 if is_per_tensor(lab.model, site.first) else None)
-    histogram.add(lab.exact.constant(site.dqs[0].output))
-    return histogram.spread()
+def _of_weight(plan: Plan, quantizer: Quantizer) -> Distribution:
+    histogram = Histogram(0 if quantizer.group.is_per_tensor else None)
+    histogram.add(plan.constant(quantizer.tensor))
+    return histogram.distribution()
 
 
-def _range_fault(graph: Graph, site: QdqSite, spread: Spread) -> tuple[str, str, str, str] | None:
-    """The code, the cause, what is wrong and the fix."""
+def _range_fault(
+    graph: Graph, site: QdqSite, distribution: Distribution
+) -> tuple[str, str, str, str] | None:
+    """Return a poor range's code and cause, what is wrong with it, and the fix."""
     reach = reach_of(graph, site.first)
     if not reach:
         return None
-    is_integer = stored_type(graph, site.first) in ("int8", "uint8")
-    best, least = best_limit([(spread, None)]) if is_integer else (spread.peak, 0.0)
-    is_poor = spread.errors(np.array([reach]))[0] > _WORSE * least
-    sizes = f"a range of {reach:.3g} for values that reach {spread.peak:.3g}"
+    is_integer = format_of(graph, site.first).is_integer
+    best, least = best_limit([(distribution, None)]) if is_integer else (distribution.peak, 0.0)
+    is_poor = distribution.errors(np.array([reach]))[0] > _WORSE * least
+    sizes = f"a range of {reach:.3g} for values that reach {distribution.peak:.3g}"
     fix = f"Calibrate it again: a range of {best:.3g} has the least error. {_RECALIBRATE}"
     if is_poor and reach < best:
         return "poor-range", "clips", f"clips, with {sizes}", fix
-    rare = ", of which few are large" if reach <= _WORSE * spread.peak else ""
+    rare = ", of which few are large" if reach <= _WORSE * distribution.peak else ""
     wastes = "poor-range", "wastes-levels", f"wastes its levels, with {sizes}{rare}", fix
-    if reach > _WORSE * spread.peak and is_integer:
+    if reach > _WORSE * distribution.peak and is_integer:
         return wastes
-    live = spread.peaks[spread.peaks > 0]
+    live = distribution.peaks[distribution.peaks > 0]
     crushed = live[live * _UNLIKE < best]
     if is_integer and len(crushed) >= _MIN_CRUSHED * len(live):
         why = (
-            f"has one scale for parts of unlike range: {len(crushed)} of {len(spread.peaks)} "
-            f"channels stay below {crushed.max():.3g}, and others reach {spread.peak:.3g}"
+            f"has one scale for parts of unlike range: {len(crushed)} of {len(distribution.peaks)} "
+            f"channels stay below {crushed.max():.3g}, and others reach {distribution.peak:.3g}"
         )
         if site.first.id not in graph.varying:
             return "mixed-ranges", "weight", why, f"Quantize it per channel. {_RECALIBRATE}"

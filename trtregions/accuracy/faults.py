@@ -1,20 +1,22 @@
-"""Where numbers stop being finite, and why."""
+"""Finds where numbers stop being finite, and why."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from trtregions.accuracy.parallel import parallel_map
 from trtregions.accuracy.simulator import Simulator
+from trtregions.data.samples import Samples
 from trtregions.data.spool import Batch
 from trtregions.errors import InputError
 from trtregions.findings.sites import Site, group_sites
 from trtregions.graph import ops
+from trtregions.graph.dtypes import FP16_MAX
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin
 
-FP16_MAX = 65504.0
 _NORM_FIX = (
     "This is a norm written out as Pow and ReduceMean. Export with opset 17 or later, so that it "
     "is one LayerNormalization, or keep those nodes in FP32."
@@ -22,7 +24,7 @@ _NORM_FIX = (
 
 
 class Extremes(NamedTuple):
-    """Of a tensor's finite values, and what else it holds."""
+    """The least and the greatest of a tensor's finite values, and what else it holds."""
 
     low: float = 0.0
     high: float = 0.0
@@ -39,33 +41,54 @@ class Extremes(NamedTuple):
         flags = bool(np.isnan(array).any()), bool(np.isinf(array).any())
         return cls.of(array[np.isfinite(array)])._replace(has_nan=flags[0], has_infinity=flags[1])
 
+    def merged(self, other: "Extremes") -> "Extremes":
+        return Extremes(
+            min(self.low, other.low),
+            max(self.high, other.high),
+            self.has_nan or other.has_nan,
+            self.has_infinity or other.has_infinity,
+        )
+
     @property
     def peak(self) -> float:
         return max(-self.low, self.high)
 
 
 class NotFiniteError(InputError):
+    """A model's outputs hold NaN or infinity. The message names the node that is to blame."""
+
     def __init__(self, simulator: Simulator, batch: Batch) -> None:
         site = _first_not_finite(simulator, batch)
         super().__init__(
-            f"The outputs of {simulator.graph.label} are not finite, so it has no accuracy. "
+            f"The outputs of {simulator.plan.graph.label} are not finite, so it has no accuracy. "
             f"{site.message} {site.fix}"
         )
-        self.graph, self.findings = simulator.graph, group_sites([site], None)
+        self.model, self.findings = simulator.plan.model, group_sites([site], None)
 
 
-def extremes(simulator: Simulator, batch: Batch) -> dict[str, Extremes]:
+def extremes(simulator: Simulator, samples: Samples, batches: Iterable[int]) -> dict[str, Extremes]:
+    """Return the extremes of every tensor that varies, over these batches."""
+    found: dict[str, Extremes] = {}
+    for seen in parallel_map(lambda index: _extremes_in(simulator, samples[index]), batches):
+        found |= {tensor: new.merged(found.get(tensor, new)) for tensor, new in seen.items()}
+    return found
+
+
+def _extremes_in(simulator: Simulator, batch: Batch) -> dict[str, Extremes]:
     found: dict[str, Extremes] = {}
 
-    def watch(tensor: str, values: Mapping[str, Any]) -> None:
-        found[tensor] = Extremes.of(values[tensor])
+    def watch(tensor: str, values: Any) -> None:
+        found[tensor] = Extremes.of(values).merged(found.get(tensor, Extremes()))
 
     simulator.run(batch, watch)
     return found
 
 
 def exceeds_fp16(graph: Graph, node: Node, seen: Extremes) -> bool:
-    """A masked score may fall to -inf: the Softmax makes it 0 either way."""
+    """Tell whether a node's values pass FP16's range, and that matters.
+
+    A masked score may fall to -inf: the Softmax makes it 0 either way.
+    """
     if seen.high > FP16_MAX:
         return True
     through = ops.INSIDE_ATTENTION | ops.LAYOUT
@@ -81,7 +104,10 @@ def exceeds_fp16(graph: Graph, node: Node, seen: Extremes) -> bool:
 
 
 def overflows(graph: Graph, exact: Mapping[str, Extremes], allows_fp16: bool) -> Iterator[Site]:
-    """`exact` is from a run in FP32. Only the first node of each run of large values is named."""
+    """Find the nodes that overflow FP16, given the extremes of a run in FP32.
+
+    Only the first node of each run of large values is named.
+    """
     large = {
         node.output
         for node in graph.order
@@ -112,23 +138,25 @@ def _fix(graph: Graph, node: Node) -> str:
 
 
 def _first_not_finite(simulator: Simulator, batch: Batch) -> Site:
-    """Walks back from the output, so that a mask's harmless -inf is not blamed."""
-    graph, seen = simulator.graph, extremes(simulator, batch)
+    """Walk back from the output to the cause, so that a mask's harmless -inf is not blamed."""
+    plan, graph, seen = simulator.plan, simulator.plan.graph, _extremes_in(simulator, batch)
 
     def state(tensor: str) -> tuple[bool, bool]:
         if tensor not in seen:
-            seen[tensor] = Extremes.of(simulator.fixed.get(tensor))
+            seen[tensor] = Extremes.of(
+                simulator.constant(tensor) if graph.is_constant(tensor) else None
+            )
         return seen[tensor].has_nan, seen[tensor].has_infinity
 
     tensor, node = max(graph.outputs, key=state), None
-    while tensor in graph.producers and tensor not in simulator.fixed:
+    while tensor in graph.producers and not graph.is_constant(tensor):
         node = graph.producers[tensor]
         # A mask's -inf is the cause only where nothing else is wrong.
-        worst = max(node.reads, key=lambda t: (*state(t), t not in simulator.fixed), default="")
+        worst = max(node.reads, key=lambda t: (*state(t), not graph.is_constant(t)), default="")
         if not any(state(worst)):
             break
         tensor = worst
-    if node is None or tensor in simulator.fixed:
+    if node is None or graph.is_constant(tensor):
         maker = origin(graph, tensor, ops.SAME_VALUES | ops.QDQ | {"Expand"})
         name, what = maker.name if maker else tensor, "NaN" if state(tensor)[0] else "infinite"
         message = f"{node.name if node else 'An output'} reads the {what} constant {name}."
@@ -141,8 +169,8 @@ def _first_not_finite(simulator: Simulator, batch: Batch) -> Site:
         nodes = [n for n in (node, maker) if n]
         return Site("not-finite", "constant", message, fix, nodes, (), (), "error", "data")
     message = f"{node.name} ({node.op}) writes the first tensor that is not finite, {tensor}"
-    if not simulator.is_exact and graph.dtype(tensor) == "fp16":
-        wide = extremes(Simulator(graph, exact=True), batch)[tensor]
+    if simulator.rounds_floats and plan.dtype(tensor) == "fp16":
+        wide = _extremes_in(Simulator.exact(plan), batch).get(tensor, Extremes())
         if wide.peak > FP16_MAX:
             message += f": it reaches {wide.peak:.3g}, and FP16 ends at 65504."
             return Site(

@@ -5,21 +5,19 @@ from collections import defaultdict
 
 import numpy as np
 
-from trtregions.accuracy.simulator import Simulator
 from trtregions.graph.constants import Array
+from trtregions.plan.plan import Plan
 
 _COMPARED = 4096  # values of each weight
 _NEAR = 0.1  # the relative distance that rounding alone may cause
 _ALIKE, _MIN_SIZE = 0.97, 64  # a correlation that no other weight of this size reaches by chance
 
 
-def original_weights(model: Simulator, reference: Simulator) -> dict[str, Array]:
-    """By the DQ's output. Quantizers rename tensors, so they are told by their values."""
-    stored = [site.first.output for site in model.sites if not site.q]
-    if not stored:
-        return {}
-    graph, by_shape = reference.graph, defaultdict(list)
-    for name in dict.fromkeys([*reference.fixed, *graph.constants.tensors]):
+def original_weights(plan: Plan, reference: Plan) -> dict[str, Array]:
+    """Match stored weights to the reference's by their values, since quantizers rename tensors."""
+    stored, graph, by_shape = plan.model.stored_weights, reference.graph, defaultdict(list)
+    read = (t for node in graph.order if node.id in graph.varying for t in node.reads if t)
+    for name in dict.fromkeys([*filter(graph.is_constant, read), *graph.constants.tensors]):
         value = reference.constant(name)
         if value.dtype.kind == "f" and np.isfinite(value).all():
             by_shape[value.shape].append((name, False, _some(value)))
@@ -27,7 +25,7 @@ def original_weights(model: Simulator, reference: Simulator) -> dict[str, Array]
                 by_shape[value.T.shape].append((name, True, _some(value.T)))
     found = {}
     for tensor in stored:
-        value = model.constant(tensor)
+        value = plan.dequantized(tensor)
         own, candidates = _some(value), by_shape[value.shape]
         distances = [float(np.linalg.norm(some - own)) for *_, some in candidates]
         if not candidates:
@@ -46,6 +44,7 @@ def original_weights(model: Simulator, reference: Simulator) -> dict[str, Array]
 
 
 def _some(value: Array) -> Array:
+    """Return a few thousand of a weight's values, from every row and column."""
     step = max(value.size // _COMPARED, 1)
     while math.gcd(step, max(value.size, 1)) > 1:  # so as to meet every row and column
         step += 1

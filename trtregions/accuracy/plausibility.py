@@ -16,7 +16,10 @@ _TOO_LARGE, _TOO_SMALL = 8.0, 1 / 32  # the data's peak over a pair's range
 def require_plausible(
     graph: Graph, seen: Mapping[str, Extremes], example: Mapping[str, Array]
 ) -> None:
-    """Wrong data misfits the pairs after the first too. One misfit alone is that pair's fault."""
+    """Raise an InputError if the data does not fit the first pairs' ranges.
+
+    Wrong data misfits the pairs after the first too. One misfit alone is that pair's fault.
+    """
     for name, declared in graph.inputs.items():
         if not (declared.dtype or "").startswith(("fp", "bf", "uint8")) or "mask" in name.lower():
             continue

@@ -1,4 +1,4 @@
-"""How a tensor's values are spread in each channel, and the range that rounds them best."""
+"""Measures how a tensor's values are spread, and finds the range that rounds them best."""
 
 import threading
 from collections.abc import Iterable, Mapping
@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.simulator import Simulator, side_by_side
+from trtregions.accuracy.parallel import parallel_map
+from trtregions.accuracy.simulator import Simulator
 from trtregions.data.samples import Samples
 from trtregions.graph.constants import Array
+from trtregions.qdq.formats import INT8
 
 # A bin is a float's sign, exponent and first three bits: 8 to an octave, from 2^-14 to 2^18.
 _SHIFT, _FIRST, _PER_SIGN = 20, (127 - 14) * 8, 256
@@ -16,13 +18,13 @@ _BITS = np.arange(1 << 12)
 _BIN_OF = np.clip((_BITS & 2047) - _FIRST, 0, _PER_SIGN - 1) + (_BITS >> 11) * _PER_SIGN
 _CENTRES = ((np.arange(_PER_SIGN, dtype=np.uint32) + _FIRST << _SHIFT) + (1 << 19)).view(np.float32)
 _TRIED = 2.0 ** (-np.arange(57) / 8)  # shares of the peak
-LEVELS = 127
+LEVELS = INT8.high
 # An exponential tail as two points: how many mean excesses out each lies, and its share.
 _TAIL = ((0.6, 0.85), (3.4, 0.15))
 
 
-class Spread(NamedTuple):
-    """Typical values, each with its channel and its share of that channel's values."""
+class Distribution(NamedTuple):
+    """A tensor's typical values, each with its channel and its share of that channel."""
 
     channels: Array
     values: Array
@@ -39,16 +41,17 @@ class Spread(NamedTuple):
         return 0 < self.peak < np.inf
 
     def mean(self, values: Array) -> Array:
-        """By channel, of one number for each typical value."""
+        """Average one number for each typical value, by channel."""
         return np.bincount(self.channels, values * self.shares, len(self.peaks))
 
-    def divided(self, factors: Array) -> "Spread":
+    def divided(self, factors: Array) -> "Distribution":
+        """Return the distribution after each channel is divided by its factor."""
         return self._replace(
             values=self.values / factors[self.channels], peaks=self.peaks / factors
         )
 
-    def with_tail(self) -> "Spread":
-        """Also the values that other data will bring: one in `length` passes a channel's peak.
+    def with_tail(self) -> "Distribution":
+        """Add the values that other data will bring: one in `length` passes a channel's peak.
 
         Without them, a range that fits few samples exactly would look best, and clip in use.
         """
@@ -64,7 +67,7 @@ class Spread(NamedTuple):
         )
 
     def errors(self, limits: Array, weights: Array | None = None) -> Array:
-        """The squared error of INT8 for each range. `weights` say how much each channel counts."""
+        """Return INT8's squared error for each range. `weights` say how much channels count."""
         sizes = np.abs(self.values).astype(np.float32)
         shares = self.shares if weights is None else self.shares * weights[self.channels]
         bins = sizes.view(np.uint32) >> (_SHIFT - 1)
@@ -76,21 +79,23 @@ class Spread(NamedTuple):
         return np.asarray((rounded + np.maximum(size - limit, 0) ** 2) @ mass[mass > 0])
 
     def rounding_bias(self, limit: float) -> Array:
-        """How far INT8 moves each channel's mean, by clipping and by rounding the small values."""
+        """Return how far INT8 moves each channel's mean, by clipping and by rounding."""
         steps = self.values / (limit / LEVELS)
         codes = np.where(np.abs(steps) < 4, np.rint(steps), steps.clip(-LEVELS - 1, LEVELS))
         return self.mean((codes - steps) * (limit / LEVELS))
 
 
-def best_limit(spreads: Iterable[tuple[Spread, Array | None]]) -> tuple[float, float]:
-    """The one range with the least error over all of them, and that error."""
-    weighted = list(spreads)
-    limits = max(spread.peak for spread, _ in weighted) * _TRIED
-    errors = np.sum([spread.errors(limits, weights) for spread, weights in weighted], 0)
+def best_limit(distributions: Iterable[tuple[Distribution, Array | None]]) -> tuple[float, float]:
+    """Return the one range with the least error over all distributions, and that error."""
+    weighted = list(distributions)
+    limits = max(distribution.peak for distribution, _ in weighted) * _TRIED
+    errors = np.sum([distribution.errors(limits, weights) for distribution, weights in weighted], 0)
     return float(limits[errors.argmin()]), float(errors.min())
 
 
 class Histogram:
+    """Counts a tensor's values by channel, in logarithmic bins, from any thread."""
+
     def __init__(self, axis: int | None) -> None:
         self._axis, self._lock = axis, threading.Lock()
         self._counts, self._peaks = np.zeros(0, np.uint32), np.zeros(0)
@@ -116,7 +121,7 @@ class Histogram:
             self._peaks = np.maximum(self._peaks, peaks)
             np.add.at(self._counts, cells.ravel(), np.uint32(1))
 
-    def spread(self) -> Spread:
+    def distribution(self) -> Distribution:
         counts, peaks = self._counts.reshape(-1, 2 * _PER_SIGN), self._peaks.astype(np.float64)
         channels, bins = np.nonzero(counts)
         level = bins % _PER_SIGN
@@ -125,19 +130,19 @@ class Histogram:
         sizes = np.where(peaks[channels] < _CENTRES[1], peaks[channels], sizes)
         values = np.minimum(sizes, peaks[channels]) * np.where(bins < _PER_SIGN, 1, -1)
         shares = counts[channels, bins] / counts.sum(1, np.float64)[channels]
-        return Spread(channels.astype(np.int32), values, shares, peaks, int(counts[:1].sum()))
+        return Distribution(channels.astype(np.int32), values, shares, peaks, int(counts[:1].sum()))
 
 
-def measure_spreads(
+def measure_distributions(
     simulator: Simulator, samples: Samples, batches: Iterable[int], axes: Mapping[str, int | None]
-) -> dict[str, Spread]:
-    """In one pass. `axes` names the tensors, each with its axis of channels if it has one."""
+) -> dict[str, Distribution]:
+    """Measure tensors in one pass. `axes` names them, each with its axis of channels if any."""
     histograms = {tensor: Histogram(axis) for tensor, axis in axes.items()}
 
-    def watch(tensor: str, values: Mapping[str, Any]) -> None:
+    def watch(tensor: str, values: Any) -> None:
         if tensor in histograms:
-            histograms[tensor].add(values[tensor])
+            histograms[tensor].add(values)
 
-    for _ in side_by_side(lambda i: simulator.run(samples[i], watch), batches if axes else ()):
+    for _ in parallel_map(lambda i: simulator.run(samples[i], watch), batches if axes else ()):
         pass
-    return {tensor: histograms.pop(tensor).spread() for tensor in axes}
+    return {tensor: histograms.pop(tensor).distribution() for tensor in axes}

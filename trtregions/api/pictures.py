@@ -86,7 +86,7 @@ def _files_behind(result: HasPage) -> Sequence[PathLike | None]:
     if isinstance(result, EngineReport):
         return result._files
     if isinstance(result, Tuning | Quantization):
-        return [result.output, *source_files(result._story.after.graph)]
+        return [result.output, *source_files(result._picture.after.graph)]
     sides = result._sides if isinstance(result, Comparison) else [result._attribution]
     return [file for side in sides if side for file in source_files(side.graph)]
 

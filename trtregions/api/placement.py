@@ -78,7 +78,7 @@ def compare(
     if b is not None:
         second = load_graph(b)
     elif isinstance(sources[0], BuildOptions):
-        from trtregions.rewrite.float_baseline import float_baseline, with_fp16_remainder
+        from trtregions.plan.float_baseline import float_baseline, with_fp16_remainder
 
         original = sized(first, sources[0])
         second, first = float_baseline(original, sources[0].weights), with_fp16_remainder(original)
@@ -89,10 +89,11 @@ def compare(
     require_one_model(first, second)
     accuracy = top1 = None
     if data is not None:
-        from trtregions.api.accuracy import accuracy_of_both
+        from trtregions.results.accuracy import accuracy_of_both
 
         rival = None if b is None else second
-        accuracy, top1, remarks = accuracy_of_both(as_given, rival, data, reference, metric)
+        float_model = None if reference is None else load_graph(reference)
+        accuracy, top1, remarks = accuracy_of_both(as_given, rival, data, float_model, metric)
         notes += remarks
     sides = [
         engines_for(first, sources[0], progress, second).deployed,

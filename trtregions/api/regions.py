@@ -34,7 +34,7 @@ def export(
 ) -> None:
     """Write the model with each leaf as an ONNX function, or the one `region` as a model."""
     from trtregions.graph.save import check_destination, save_model
-    from trtregions.rewrite.export import region_alone, regions_as_functions
+    from trtregions.regions.export import region_alone, regions_as_functions
 
     graph = load_with_shapes(model, shapes)
     check_destination(Path(output), graph)

@@ -11,8 +11,8 @@ from trtregions.errors import BuildError, UnfinishedBuildError
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
+from trtregions.graph.parts import part_of, sized_by_data
 from trtregions.qdq.operators import operator_blockers
-from trtregions.rewrite.parts import part_of, sized_by_data
 from trtregions.targets.target import Target
 from trtregions.text.phrases import count
 

@@ -11,7 +11,8 @@ from trtregions.errors import BuildError, InputError
 from trtregions.evidence.partial import Build
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
-from trtregions.rewrite.parts import part_of, save_part
+from trtregions.graph.parts import part_of
+from trtregions.graph.save import save_model
 from trtregions.text.phrases import listing
 
 _REDUCING_SECONDS, _MOST_SINGLES = 180, 12
@@ -33,7 +34,7 @@ def describe_smallest_failure(
     path = cache.cache_folder() / f"failure-{part.fingerprint()[:12]}.onnx"
     with contextlib.suppress(OSError, InputError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        save_part(part, path, graph)
+        save_model(part, path, graph)
         text += f"\nFor a bug report, {path} has them, with their weights."
     return text
 

@@ -1,4 +1,4 @@
-"""Attention blocks that did not become one kernel."""
+"""Finds and fixes attention blocks that did not become one kernel."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,9 +7,17 @@ from trtregions.engine.kernels import Kernel
 from trtregions.findings.lookups import homes
 from trtregions.findings.sites import Site
 from trtregions.graph import ops
-from trtregions.graph.attention import Attention, attention_blocks
+from trtregions.graph.attention import Attention, attention_blocks, block_around
 from trtregions.match.attribution import Attribution
-from trtregions.qdq.attention import attention_limits, attention_obstacle, is_shared, other_readers
+from trtregions.plan.moves import Move
+from trtregions.plan.steps import Steps
+from trtregions.qdq.attention import (
+    attention_limits,
+    attention_obstacle,
+    fits_8_bits,
+    is_shared,
+    other_readers,
+)
 from trtregions.qdq.operators import attention_head
 from trtregions.qdq.pairs import pair_before
 from trtregions.targets import facts
@@ -58,6 +66,7 @@ _EXPLANATIONS = {
 
 
 def unfused_attention(attribution: Attribution) -> Iterator[Site]:
+    """Find the attention blocks that run as several kernels, each with its cause."""
     graph = attribution.graph
     for block in attention_blocks(graph):
         if attribution.is_fused(block) is not False:
@@ -102,7 +111,7 @@ def _split_operators(attribution: Attribution) -> Iterator[Site]:
 
 
 def fused_savings(kernels: Sequence[Kernel]) -> list[Saving]:
-    """The scores stay on the chip, the Softmax needs no kernel, and FP32 gives way to FP16."""
+    """Return what fusing saves: the scores' traffic, the Softmax's kernel, and any FP32."""
     savings = removed(kernel for kernel in kernels if not kernel.layer.multiplies)
     for kernel in (kernel for kernel in kernels if kernel.layer.multiplies):
         scores = max(
@@ -131,3 +140,33 @@ def _cause(attribution: Attribution, block: Attention) -> str:
         for node in (start, *(n for n in graph.users(start.output) if n.op in ops.SAME_VALUES))
     )
     return "shared" if any(leaves) else "second-reader"
+
+
+def fix_attention(site: Site, attribution: Attribution, steps: Steps) -> Iterator[Move]:
+    """Give the block the pairs of a fused 8-bit kernel, or else none at all."""
+    graph = attribution.graph
+    block = block_around(graph, site.nodes[1]) if site.nodes[0].op not in ops.COMPOSITE else None
+    if not block:
+        return
+    may_fit = fits_8_bits(graph, block, steps.format, attribution.target_of(block.scores))
+    if may_fit is not False and site.cause in ("scores", "mixed", "output", "fp32", "unknown"):
+        yield _completion(site.message, block, steps)
+    removals = [*steps.remove_inner_pairs(block), *steps.unquantize(block.operands)]
+    floats = [steps.lowered.source_key(node) for node in (block.scores, block.context)]
+    yield Move("attention-to-float", site.message, site.nodes, removals, floats=floats)
+
+
+def complete_float_blocks(attribution: Attribution, steps: Steps) -> Iterator[Move]:
+    """Quantize a fused float block among fused 8-bit ones, which has probably lost its pairs."""
+    fused = list(filter(attribution.is_fused, attention_blocks(attribution.graph)))
+    if any(attribution.is_low_precision(block.scores) for block in fused):
+        for block in fused:
+            if not attribution.is_low_precision(block.scores):
+                reason = f"The attention around {block.softmax.name} is the odd one in float."
+                yield _completion(reason, block, steps)
+
+
+def _completion(reason: str, block: Attention, steps: Steps) -> Move:
+    about = [block.scores, block.softmax, block.context]
+    # It is optional: without data for its scales, the block may still fuse in float.
+    return Move("complete-attention", reason, about, steps.complete_attention(block), optional=True)

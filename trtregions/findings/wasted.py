@@ -1,4 +1,4 @@
-"""Operators that have Q/DQ and still compute in float."""
+"""Finds and fixes operators that have Q/DQ and still compute in float."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,8 @@ from trtregions.findings.sites import Site
 from trtregions.graph import ops
 from trtregions.graph.walks import origin
 from trtregions.match.attribution import Attribution
+from trtregions.plan.moves import Move
+from trtregions.plan.steps import Steps
 from trtregions.qdq.pairs import pair_before, quantizers_of
 from trtregions.qdq.precision import misplaced_pair, output_axis
 
@@ -58,9 +60,17 @@ _EXPLANATIONS = {
         "Remove both pairs and leave it in float.",
     ),
 }
+_OPERAND_FIXES = {
+    "activation-missing": "add-pair",
+    "weight-missing": "quantize-weight",
+    "weight-axis": "requantize-weight",
+    "per-channel-activation": "per-tensor-activation",
+    "wrong-side": "add-pair",
+}
 
 
 def wasted_qdq(attribution: Attribution) -> Iterator[Site]:
+    """Find the operators that have Q/DQ and compute in float, each with its cause."""
     graph = attribution.graph
     for node in attribution.wasted_operators():
         expected = attribution.expected(node)
@@ -105,7 +115,10 @@ def wasted_qdq(attribution: Attribution) -> Iterator[Site]:
 
 
 def transposed_weights(attribution: Attribution) -> Iterator[Site]:
-    """As Keras exports them. Real evidence for classic TensorRT needs no such note."""
+    """Find weights that are quantized ahead of a Transpose, as Keras exports them.
+
+    Real evidence for classic TensorRT needs no such note.
+    """
     graph = attribution.graph
     for conv in graph.working_nodes(ops.CONV):
         kernel, pair = attribution.kernel_of(conv), pair_before(graph, conv.input(1))
@@ -123,3 +136,20 @@ def transposed_weights(attribution: Attribution) -> Iterator[Site]:
                 severity="note",
                 basis="graph",
             )
+
+
+def fix_wasted(site: Site, attribution: Attribution, steps: Steps) -> Iterator[Move]:
+    """Complete the operator's pairs, or else return it to float."""
+    graph, node = attribution.graph, site.nodes[0]
+    pairs = [pair for pair in attribution.expected(node).pairs if pair]
+    codes = steps.format_like(pairs[0].dq)
+    if codes and site.cause in _OPERAND_FIXES:
+        completion = [step for i in (0, 1) for step in steps.complete_operand((node, i), codes)]
+        if site.cause == "wrong-side":
+            strays = (misplaced_pair(graph, tensor) for tensor in graph.activations(node))
+            removals = [steps.remove(pair) for pair in strays if pair]
+            yield Move("move-pair", site.message, [node], [*removals, *completion])
+        yield Move(_OPERAND_FIXES[site.cause], site.message, [node], completion)
+    ports = [(node, position) for position in range(3 if node.op == "Attention" else 2)]
+    floats = [steps.lowered.source_key(node)]
+    yield Move("return-to-float", site.message, [node], steps.unquantize(ports), floats=floats)

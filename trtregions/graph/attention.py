@@ -36,14 +36,17 @@ class Attention(NamedTuple):
 
 
 def attention_blocks(graph: Graph) -> list[Attention]:
-    blocks = []
-    for softmax in graph.working_nodes({"Softmax"}):
-        back = _path_to_matmul(graph, softmax, forward=False)
-        ahead = _path_to_matmul(graph, softmax, forward=True)
-        if back and ahead:
-            before = tuple(reversed(back[:-1]))
-            blocks.append(Attention(back[-1], before, softmax, tuple(ahead[:-1]), ahead[-1]))
-    return blocks
+    found = (block_around(graph, softmax) for softmax in graph.working_nodes({"Softmax"}))
+    return [block for block in found if block]
+
+
+def block_around(graph: Graph, softmax: Node) -> Attention | None:
+    """Return the attention block that a Softmax belongs to."""
+    back = _path_to_matmul(graph, softmax, forward=False)
+    ahead = _path_to_matmul(graph, softmax, forward=True)
+    if not back or not ahead:
+        return None
+    return Attention(back[-1], tuple(reversed(back[:-1])), softmax, tuple(ahead[:-1]), ahead[-1])
 
 
 def _path_to_matmul(graph: Graph, start: Node, forward: bool) -> list[Node]:

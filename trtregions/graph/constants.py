@@ -1,4 +1,4 @@
-"""Constant tensors, read only when asked for, wherever they are stored."""
+"""Reads constant tensors only when they are asked for, wherever they are stored."""
 
 import math
 import os
@@ -13,6 +13,7 @@ from trtregions.errors import InputError
 from trtregions.graph import dtypes, spill
 
 Array = npt.NDArray[Any]
+_MOST_STEERING_VALUES = 256
 
 
 class Extent(NamedTuple):
@@ -24,6 +25,7 @@ class Extent(NamedTuple):
 
 
 def byte_size(tensor: TensorProto) -> int:
+    """Return the size of a tensor's data, wherever it is stored."""
     width = dtypes.bits(dtypes.FROM_ONNX.get(tensor.data_type, ""))
     return (math.prod(tensor.dims) * width + 7) // 8
 
@@ -33,6 +35,7 @@ def is_external(tensor: TensorProto) -> bool:
 
 
 def extent(tensor: TensorProto) -> Extent:
+    """Return where an external tensor's bytes lie."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     offset = str(entries.get("offset") or 0)
     if not offset.isdecimal() or len(offset) > 19 or min(tensor.dims, default=0) < 0:
@@ -41,6 +44,7 @@ def extent(tensor: TensorProto) -> Extent:
 
 
 def set_extent(tensor: TensorProto, where: Extent) -> None:
+    """Make a tensor external, with its bytes at `where`."""
     tensor.ClearField("raw_data")
     tensor.data_location = TensorProto.EXTERNAL
     del tensor.external_data[:]
@@ -49,17 +53,31 @@ def set_extent(tensor: TensorProto, where: Extent) -> None:
 
 
 def embed(tensor: TensorProto, data: bytes) -> None:
+    """Make an external tensor hold its bytes itself."""
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
     tensor.raw_data = data
 
 
+def absent(dims: Sequence[int], dtype: str) -> TensorProto:
+    """Return a tensor that has a type and a shape, and no values."""
+    tensor = TensorProto(dims=dims, data_type=dtypes.TO_ONNX[dtype])
+    set_extent(tensor, Extent("absent weights", 0, 0))
+    return tensor
+
+
+def is_small(dims: Sequence[int]) -> bool:
+    """Tell whether a constant is small enough for its values to steer a compiler, as a Mul by 1."""
+    return math.prod(dims) <= _MOST_STEERING_VALUES
+
+
 def would_spill(length: int) -> bool:
+    """Tell whether a new constant of this many bytes goes to a file."""
     return spill.is_spilling() and length >= spill.SMALLEST_BYTES
 
 
 def spilled(tensor: TensorProto) -> TensorProto:
-    """An external tensor in its place, while a large model is being edited."""
+    """Move a new constant's bytes to a file, if a large model is being edited."""
     if not would_spill(byte_size(tensor)) or not tensor.HasField("raw_data"):
         return tensor
     moved = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
@@ -68,6 +86,7 @@ def spilled(tensor: TensorProto) -> TensorProto:
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    """Yield the graphs among a node's attributes."""
     for attribute in node.attribute:
         if attribute.type == AttributeProto.GRAPH:
             yield attribute.g
@@ -76,7 +95,7 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
 
 
 def nested_graphs(graph: GraphProto) -> Iterator[GraphProto]:
-    """`graph` and every graph inside it."""
+    """Yield `graph` and every graph inside it."""
     pending = [graph]
     while pending:
         current = pending.pop()
@@ -85,10 +104,12 @@ def nested_graphs(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def inner_nodes(node: NodeProto) -> list[NodeProto]:
+    """Return the nodes of a node's subgraphs, at any depth."""
     return [inner for top in subgraphs(node) for g in nested_graphs(top) for inner in g.node]
 
 
 def stored_tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    """Yield every initializer and tensor attribute, at any depth."""
     for current in nested_graphs(graph):
         yield from current.initializer
         for node in current.node:
@@ -107,7 +128,7 @@ class Constants:
         return name in self.tensors
 
     def value(self, name: str, limit: int | None = 1 << 20) -> Array | None:
-        """The values, or None if they are absent, damaged or more than `limit`."""
+        """Return a constant's values, or None if they are absent, damaged or over `limit`."""
         tensor = self.tensors.get(name)
         if tensor is None or (limit is not None and math.prod(tensor.dims) > limit):
             return None
@@ -122,6 +143,7 @@ class Constants:
             return None
 
     def external_bytes(self, tensor: TensorProto) -> bytes | None:
+        """Read an external tensor's bytes. The result is None where its file lacks them."""
         where = extent(tensor)
         if not self.holds(where):
             return None
@@ -129,16 +151,24 @@ class Constants:
             file.seek(where.offset)
             return file.read(where.length)
 
+    def is_present(self, name: str) -> bool:
+        """Tell whether a tensor's data is there. Only an external constant's can be missing."""
+        tensor = self.tensors.get(name)
+        return tensor is None or not is_external(tensor) or self.holds(extent(tensor))
+
     def holds(self, where: Extent) -> bool:
+        """Tell whether the data file is there, and long enough."""
         file = self.data_file(where.location)
         return file.is_file() and file.stat().st_size >= where.offset + where.length
 
     def missing(self, where: Extent) -> str:
+        """Return the message for a data file that does not hold `where`."""
         file = self.data_file(where.location)
         state = "is cut off or is a Git LFS pointer" if file.is_file() else "is missing"
         return f"The model's data file {file} {state}. Put the whole file there."
 
     def require(self, tensors: Iterable[TensorProto]) -> None:
+        """Raise an InputError if the external data of any of `tensors` is missing."""
         for where in map(extent, filter(is_external, tensors)):
             if not self.holds(where):
                 raise InputError(self.missing(where))
@@ -159,7 +189,7 @@ class Constants:
         return root
 
     def data_file(self, location: str) -> Path:
-        """The file that `location` names, which may not lie outside the model's folder."""
+        """Return the file that `location` names, which may not lie outside the model's folder."""
         if location not in self._files:
             try:
                 self._files[location] = spill.spilled_file(location) or self._find(location)

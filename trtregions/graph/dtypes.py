@@ -11,6 +11,7 @@ TO_ONNX = {name: code for code, name in FROM_ONNX.items()}
 
 FLOAT = frozenset({"fp16", "bf16", "fp32", "fp64"})
 LOW_PRECISION = frozenset({"int8", "uint8", "fp8", "int4", "fp4"})
+FP16_MAX = 65504.0
 
 _BITS = {
     **dict.fromkeys(("int2", "uint2"), 2),

@@ -12,7 +12,7 @@ _Key = tuple[str, str, str]
 
 
 def inline_functions(model: ModelProto, max_nodes: int) -> ModelProto:
-    """A copy without calls, in which the node `mm` of the call `block1` is named `block1/mm`."""
+    """Return a copy without calls, in which node `mm` of call `block1` is named `block1/mm`."""
     from onnx import inliner
 
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -55,10 +55,12 @@ def load_graph(model: ModelLike) -> Graph:
 
 
 def path_of(model: ModelLike) -> Path | None:
+    """Return a model's file, or None for one in memory."""
     return Path(model) if isinstance(model, str | os.PathLike) else None
 
 
 def as_proto(model: ModelLike) -> ModelProto:
+    """Return any kind of model as a ModelProto, without its external data."""
     if isinstance(model, str | os.PathLike):
         return read_proto(Path(model))
     if isinstance(model, ModelProto):
@@ -74,6 +76,7 @@ def as_proto(model: ModelLike) -> ModelProto:
 
 
 def read_proto(path: Path) -> ModelProto:
+    """Parse an ONNX file, or say what else the file is."""
     data = read_bytes(path, "model", MAX_FILE_BYTES)
     if not data:
         raise InputError(f"{path} is empty. Export or download the model again.")
@@ -89,32 +92,57 @@ def read_proto(path: Path) -> ModelProto:
         ) from None
 
 
-def graph_from_proto(proto: ModelProto, path: Path | None, inline: bool = True) -> Graph:
-    """`path` locates external data. Without `inline`, a call of a function stays one node."""
+def graph_from_proto(
+    proto: ModelProto,
+    path: Path | None,
+    inline: bool = True,
+    initializers: Sequence[TensorProto] | None = None,
+) -> Graph:
+    """Read a ModelProto, whose external data lies beside `path`.
+
+    Without `inline`, a call of a function stays one node. With `initializers`, the result is a
+    view: `proto` has only the nodes, and the weights are borrowed. A view cannot be saved or built.
+    """
     label = path or "The model"
     if not proto.graph.node or not proto.graph.output:
         lack = "outputs" if proto.graph.node else "nodes"
         raise InputError(f"{label} has no {lack}: it is cut off or not a model. Export it again.")
     if not proto.opset_import:
         raise InputError(f"{label} names no opset: it is cut off. Export or download it again.")
-    own = None
+    given, own = proto, None
     if proto.functions and inline:
         own = {(node.op_type, *node.output) for node in proto.graph.node}
         proto = inline_functions(proto, MAX_NODES)
     if len(proto.graph.node) > MAX_NODES:
         raise InputError(f"{label} has more than {MAX_NODES:,} nodes. Split it into parts.")
 
-    tensors = {tensor.name: tensor for tensor in proto.graph.initializer}
+    stored = proto.graph.initializer if initializers is None else initializers
+    tensors = {tensor.name: tensor for tensor in stored}
     protos = proto.graph.node[:]  # Slicing a protobuf list is quicker than iterating it.
     nodes = _with_unique_names([_read_node(i, node, tensors) for i, node in enumerate(protos)])
     store = constants.Constants(tensors, path)
     for tensor in filter(constants.is_external, tensors.values()):
         store.data_file(constants.extent(tensor).location)
     graph = Graph(proto, nodes, store, path)
+    graph.with_functions, graph.initializers = given, stored
     if own is not None:
-        graph.inside_functions = frozenset(n.output for n in nodes if (n.op, *n.outputs) not in own)
+        graph.inside_functions = frozenset(n.key for n in nodes if (n.op, *n.outputs) not in own)
     _check_wiring(graph)
     return graph
+
+
+def derived_graph(
+    source: Graph, proto: ModelProto, initializers: Sequence[TensorProto] | None = None
+) -> Graph:
+    """Read a model that was made from `source`. It keeps that one's label, folder and shapes."""
+    graph = graph_from_proto(proto, source.path, initializers=initializers)
+    graph.label = source.label
+    return graph.with_input_shapes(source.input_shapes)
+
+
+def without_functions(graph: Graph) -> Graph:
+    """Return a graph whose model has its functions inlined for good, so that edits reach them."""
+    return derived_graph(graph, graph.proto) if graph.with_functions.functions else graph
 
 
 def _read_node(index: int, node: NodeProto, tensors: dict[str, TensorProto]) -> Node:
@@ -139,12 +167,13 @@ def _read_node(index: int, node: NodeProto, tensors: dict[str, TensorProto]) -> 
                 )
             attrs[key] = _ATTRIBUTE_READERS[kind](attribute)
         elif kind in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
-            captures = _captures(node)
+            captures = captures_of(node)
     inputs = tuple(node.input[:])
     return Node(index, name, op, inputs, outputs, attrs, inputs + captures)
 
 
-def _captures(node: NodeProto) -> tuple[str, ...]:
+def captures_of(node: NodeProto) -> tuple[str, ...]:
+    """Return the outer tensors that a node's subgraphs read."""
     graphs = [graph for top in constants.subgraphs(node) for graph in constants.nested_graphs(top)]
     local = {value.name for graph in graphs for value in graph.input}
     local.update(tensor.name for graph in graphs for tensor in graph.initializer)
@@ -155,7 +184,7 @@ def _captures(node: NodeProto) -> tuple[str, ...]:
 
 
 def _with_unique_names(nodes: list[Node]) -> list[Node]:
-    """Every holder of a repeated name is renamed, so that the bare name never picks one."""
+    """Rename every holder of a repeated name, so that the bare name never picks one."""
     counts = Counter([node.name for node in nodes])
     for node in nodes:
         if not node.name or counts[node.name] > 1:
@@ -172,7 +201,7 @@ def _name_of(node: NodeProto) -> str:
 
 
 def written_names(graph: Graph) -> dict[str, int | None]:
-    """The node behind each name that a parser may use. None marks a name that several have."""
+    """Return the node behind each name that a parser may use, or None where several have it."""
     names: dict[str, int | None] = {}
     for node, proto in zip(graph.nodes, graph.proto.graph.node, strict=True):
         if node.name != proto.name:

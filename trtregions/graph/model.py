@@ -38,6 +38,6 @@ class Graph(Topology):
         return self.types.get(tensor, UNKNOWN).dtype
 
     def size(self, tensor: str) -> int | None:
-        """The number of elements, where every dimension is known."""
+        """Return a tensor's number of elements, or None where a dimension is not known."""
         dims = self.types.get(tensor, UNKNOWN).static_shape
         return None if dims is None else math.prod(dims)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 
 class Node(NamedTuple):
+    """One operator, with its tensors by name and its plain attributes."""
+
     id: int  # position in the file
     name: str  # unique
     op: str
@@ -21,5 +23,19 @@ class Node(NamedTuple):
         return self.outputs[0] if self.outputs else ""
 
     @property
+    def key(self) -> str:
+        """Its first output, which identifies it across edits where its name and id may not."""
+        return next(filter(None, self.outputs), "")
+
+    @property
     def captures(self) -> tuple[str, ...]:
         return self.reads[len(self.inputs) :]
+
+
+class Body(NamedTuple):
+    """A subgraph of an If, a Loop or a Scan."""
+
+    owner: str  # that node's key
+    attribute: str  # then_branch, else_branch or body
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]

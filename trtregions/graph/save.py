@@ -46,11 +46,11 @@ def check_destination(path: Path, source: Graph) -> None:
         check_output(data_path(path), inputs)
 
 
-def save_model(model: ModelProto, path: Path, source: Graph) -> None:
+def save_model(model: ModelProto | Graph, path: Path, source: Graph) -> None:
     """External tensors are copied from the files of `source`, a piece at a time."""
     check_destination(path, source)
     saved = ModelProto()
-    saved.CopyFrom(model)
+    saved.CopyFrom(model.with_functions if isinstance(model, Graph) else model)
     external = list(filter(constants.is_external, constants.stored_tensors(saved.graph)))
     for function in saved.functions:
         attributes = (a for node in function.node for a in node.attribute)

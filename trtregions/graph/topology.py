@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import heapq
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 from trtregions.errors import InputError
 from trtregions.graph import ops
 from trtregions.graph.constants import Constants, stored_tensors
-from trtregions.graph.node import Node
+from trtregions.graph.node import Body, Node
 from trtregions.graph.tensor_types import declared_type
 
 if TYPE_CHECKING:
-    from onnx import ModelProto
+    from onnx import ModelProto, TensorProto
 
 
 class Topology:
@@ -27,11 +27,16 @@ class Topology:
         self, proto: ModelProto, nodes: Sequence[Node], constants: Constants, path: Path | None
     ) -> None:
         self.proto = proto
+        self.with_functions = proto  # the model as it was given, where `proto` has them inlined
+        self.initializers: Sequence[TensorProto] = proto.graph.initializer  # also those of a view
         self.nodes = tuple(nodes)
         self.constants = constants
         self.path = path
         self.label = str(path) if path else "the model"
-        self.inside_functions: frozenset[str] = frozenset()  # such nodes, by first output
+        self.inside_functions: frozenset[str] = frozenset()  # such nodes, by key
+        # Only a flattened graph has these: each owner's bodies, and the body of each inner node.
+        self.bodies: Mapping[str, Sequence[Body]] = {}
+        self.scopes: Mapping[str, Body] = {}
         self.input_shapes: Mapping[str, tuple[int, ...]] = {}
         self.inputs = {
             value.name: declared_type(value)
@@ -61,10 +66,11 @@ class Topology:
         return self._consumers.get(tensor, ())
 
     def users(self, tensor: str) -> list[Node]:
-        """The consumers that need the values of `tensor`, not just its shape."""
+        """Return the consumers that need the values of `tensor`, not just its shape."""
         return [n for n in self.consumers(tensor) if n.op not in ops.READS_ONLY_SHAPE]
 
     def sole_user(self, tensor: str) -> Node | None:
+        """Return the only node that needs the values of `tensor`, unless it is an output too."""
         if tensor in self.outputs:
             return None
         users = (n for n in self.consumers(tensor) if n.op not in ops.READS_ONLY_SHAPE)
@@ -81,11 +87,17 @@ class Topology:
         return name in self.producers or name in self.inputs or name in self.constants
 
     def is_activation(self, tensor: str) -> bool:
-        """Whether `tensor` depends on the values of a graph input."""
+        """Tell whether `tensor` depends on the values of a graph input."""
         producer = self.producers.get(tensor)
         return producer.id in self.working if producer else tensor in self.inputs
 
+    def is_constant(self, tensor: str) -> bool:
+        """Tell whether `tensor` depends on no graph input, not even on its shape."""
+        producer = self.producers.get(tensor)
+        return producer.id not in self.varying if producer else tensor in self.constants
+
     def activations(self, node: Node) -> list[str]:
+        """Return the tensors that a node reads and that depend on the values of an input."""
         return [tensor for tensor in node.reads if self.is_activation(tensor)]
 
     @cached_property
@@ -131,12 +143,26 @@ class Topology:
                    default=0)  # fmt: skip
 
     def fingerprint(self) -> str:
+        """Return a hash of the whole model, without its external data."""
         return hashlib.sha256(self.proto.SerializeToString(deterministic=True)).hexdigest()
 
+    def ancestors(self, tensors: Iterable[str]) -> list[Node]:
+        """Return the nodes that `tensors` are computed from, in order."""
+        found: dict[int, Node] = {}
+        pending = [self.producers[t] for t in tensors if t in self.producers]
+        while pending:
+            node = pending.pop()
+            if node.id not in found:
+                found[node.id] = node
+                pending += self.parents(node)
+        return sorted(found.values(), key=lambda node: self.rank[node.id])
+
     def require_weights(self) -> None:
+        """Raise an InputError if any external data is missing."""
         self.constants.require(stored_tensors(self.proto.graph))
 
     def working_nodes(self, kinds: Container[str]) -> list[Node]:
+        """Return the working nodes whose operator is one of `kinds`, in order."""
         return [node for node in self.order if node.op in kinds and node.id in self.working]
 
     def _downstream_of_inputs(self, stop_at: frozenset[str]) -> frozenset[int]:
@@ -148,7 +174,7 @@ class Topology:
         return frozenset(found)
 
     def _sorted(self) -> tuple[Node, ...]:
-        """Topological order that keeps the file's order wherever it can. O(n log n)."""
+        """Sort the nodes topologically, in the file's order wherever that can stay. O(n log n)."""
         readers = self._consumers
         if all(n.id < readers[t][0].id for t, n in self.producers.items() if t in readers):
             return self.nodes

@@ -1,4 +1,4 @@
-"""Questions about the Q/DQ nodes around a tensor."""
+"""Answers questions about the Q/DQ nodes around a tensor."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -29,29 +29,34 @@ class Pair(NamedTuple):
 
 
 def pair_of(graph: Graph, dq: Node) -> Pair:
+    """Return a DQ with the Q that feeds it."""
     q = origin(graph, dq.input(0), ops.SAME_VALUES)
     return Pair(q if q and q.op in ops.QUANTIZE else None, dq)
 
 
 def pair_before(graph: Graph, tensor: str, through: frozenset[str] = ops.COMMUTING) -> Pair | None:
+    """Return the pair that `tensor` comes from, looking back across the operators `through`."""
     dq = origin(graph, tensor, through)
     return pair_of(graph, dq) if dq and dq.op in ops.DEQUANTIZE else None
 
 
 def quantizers_of(graph: Graph, tensor: str, through: frozenset[str] = ops.CAST) -> list[Node]:
+    """Return the Qs that read `tensor`, looking ahead across the operators `through`."""
     return [n for n in destinations(graph, tensor, through) if n.op in ops.QUANTIZE]
 
 
 def dequantizers_of(graph: Graph, q: Node) -> list[Node]:
+    """Return the DQs that read a Q."""
     return [n for n in destinations(graph, q.output, ops.CAST) if n.op in ops.DEQUANTIZE]
 
 
 def is_per_tensor(graph: Graph, node: Node) -> bool:
+    """Tell whether a Q or DQ has one scale."""
     return graph.size(node.input(1)) in (1, None) and not node.attrs.get("block_size")
 
 
 def scale_key(graph: Graph, node: Node) -> Hashable:
-    """Equal for Q or DQ nodes that quantize alike, as far as the file shows."""
+    """Return a value that is equal for Q or DQ nodes that quantize alike, as the file shows."""
     scale = parameter(graph, node, 1)
     if scale is None:
         return node.input(1)
@@ -60,7 +65,7 @@ def scale_key(graph: Graph, node: Node) -> Hashable:
 
 
 def stored_type(graph: Graph, node: Node) -> str | None:
-    """The narrow type that a Q writes or a DQ reads."""
+    """Return the narrow type that a Q writes or a DQ reads."""
     return graph.dtype(node.output if node.op in ops.QUANTIZE else node.input(0))
 
 

@@ -1,4 +1,4 @@
-"""The places where a model rounds: each Q with all its DQs, and each weight stored quantized."""
+"""Finds the places where a model rounds: each Q with its DQs, and each weight stored as codes."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from trtregions.qdq.pairs import Pair
 
 
 class QdqSite(NamedTuple):
+    """A Q with all its DQs, or the DQ of a weight that is stored quantized."""
+
     q: Node | None
     dqs: tuple[Node, ...]
     between: tuple[Node, ...] = ()  # the nodes that only move the codes
@@ -27,17 +29,21 @@ class QdqSite(NamedTuple):
         return [Pair(self.q, dq) for dq in self.dqs]
 
     def readers(self, graph: Graph) -> list[Node]:
+        """Return the nodes that compute with its values, behind any that only rearrange them."""
         found = (n for dq in self.dqs for n in destinations(graph, dq.output, ops.COMMUTING))
         return list({node.id: node for node in found}.values())
 
     def layers(self, graph: Graph) -> list[Node]:
-        """The Conv and MatMul nodes that it gives an operand."""
+        """Return the Conv and MatMul nodes that it gives an operand."""
         found = (n for dq in self.dqs for n in destinations(graph, dq.output, ops.CARRIES_DQ))
         return list({node.id: node for node in found if node.op in ops.CONV_MATMUL}.values())
 
 
 def qdq_sites(graph: Graph) -> list[QdqSite]:
-    """Without a Q whose codes anything but a DQ needs: that one cannot be taken away."""
+    """Return a graph's sites, in order.
+
+    A Q whose codes anything but a DQ needs is none, since it cannot be taken away.
+    """
     sites = []
     quantized: set[str] = set()
     for node in graph.order:

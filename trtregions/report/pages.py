@@ -129,7 +129,7 @@ def _comparison(result: Comparison) -> Page:
 
 
 def _editing(result: Tuning | Quantization) -> Page:
-    story, columns = result._story, editing_words.columns(result)
+    picture, columns = result._picture, editing_words.columns(result)
     notes = [f"Deploys {wording.deployment(result.deployment, result.after.kernels)}."]
     notes += [
         f"{label}: {text}".removeprefix("Note: ") for label, text in editing_words.fields(result)
@@ -141,9 +141,9 @@ def _editing(result: Tuning | Quantization) -> Page:
     figures += [(f"{result.accuracy:.4f}", "accuracy", "")] if result.accuracy is not None else []
     exempt = (*result.float_layers, *result.fp32_nodes) if isinstance(result, Quantization) else ()
     sides = (
-        _two_sides(story.before, story.after, labels)
-        if story.before
-        else {"panes": [pane(story.after)]}
+        _two_sides(picture.before, picture.after, labels)
+        if picture.before
+        else {"panes": [pane(picture.after)]}
     )
     sides["panes"][-1]["model"] = visible(result.output)
     return {
@@ -172,7 +172,7 @@ def _editing(result: Tuning | Quantization) -> Page:
 
 def _trade(result: Tuning | Quantization) -> Page | None:
     """One kind of time for all points: a try that was never built has no place among timings."""
-    points = [p for p in result._story.points if p.accuracy is None or math.isfinite(p.accuracy)]
+    points = [p for p in result._picture.points if p.accuracy is None or math.isfinite(p.accuracy)]
     is_measured = any(point.measured_ms for point in points)
     rows = [
         [point.label, ms, point.accuracy, point.is_built]
@@ -181,7 +181,7 @@ def _trade(result: Tuning | Quantization) -> Page | None:
     ]
     if result.accuracy is None or not rows:
         return None
-    return {"points": rows, "measured": is_measured, "floor": result._story.floor}
+    return {"points": rows, "measured": is_measured, "floor": result._picture.floor}
 
 
 def _accuracy(result: AccuracyReport) -> Page:

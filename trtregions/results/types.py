@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from trtregions.match.attribution import Attribution
-    from trtregions.optimize.story import Story
     from trtregions.regions.model import Region
+    from trtregions.results.search_picture import SearchPicture
 
 
 def _frame(rows: Sequence[object]) -> pd.DataFrame:
@@ -163,7 +163,7 @@ class Tuning(Result):
     accuracy: float | None  # against the reference, on the held-out samples
     reference: str | None  # None for the model itself, without its Q/DQ
     warnings: tuple[str, ...]  # what to read before the model is shipped
-    _story: Story = field(repr=False, compare=False)
+    _picture: SearchPicture = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -191,7 +191,7 @@ class Quantization(Result):
     skipped: Sequence[SkippedEdit]
     findings: Sequence[Finding]  # that `validate` has on the result
     warnings: tuple[str, ...]  # what to read before the model is shipped
-    _story: Story = field(repr=False, compare=False)
+    _picture: SearchPicture = field(repr=False, compare=False)
 
 
 HasPage = Validation | Comparison | EngineReport | AccuracyReport | Tuning | Quantization

@@ -1,0 +1,1 @@
+"""Chooses scales from data: ranges, smoothing, weight scales and bias corrections."""

@@ -1,0 +1,147 @@
+"""Chooses a plan's scales anew. The steps stand in order in `calibrate`."""
+
+from collections import defaultdict
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from trtregions.accuracy.evaluator import Evaluator
+from trtregions.accuracy.ranges import Distribution, best_limit
+from trtregions.calibrate.bias_correction import correct_biases
+from trtregions.calibrate.channels import channel_axis, direct_ports
+from trtregions.calibrate.smoothing import find_smoothable, importance, smooth, weight_profile
+from trtregions.graph import ops
+from trtregions.graph.disjoint import DisjointSets
+from trtregions.graph.node import Node
+from trtregions.plan.float_model import Edge, Quantizer
+from trtregions.plan.plan import Plan
+from trtregions.qdq.formats import FIRST_OPSET_WITH_AXIS
+from trtregions.qdq.precision import output_axis
+from trtregions.qdq.scales import ScaleGroup
+
+
+class Calibration(NamedTuple):
+    """A calibrated plan, and what was done to it."""
+
+    plan: Plan  # A new activation's group still has no scale where nothing gave it a range.
+    rescaled: list[Quantizer]  # of activations
+    weights: list[Node]  # the layers whose weights have new scales
+    smoothed: list[Node]
+
+
+def calibrate(
+    plan: Plan,
+    evaluator: Evaluator | None,
+    protected: Container[str],
+    given: Mapping[str, float] | None = None,
+) -> Calibration:
+    """Give new scales to every quantizer that neither is nor feeds a `protected` node.
+
+    `given` has ranges from elsewhere. They rule out smoothing, and without data they are all.
+    """
+    plan = replace(plan, smoothing={}, bias_corrections={})
+    editable = [each for each in plan.edges if _is_editable(plan, each, protected)]
+    activations = [each for each in editable if plan.graph.is_activation(each.tensor)]
+    plan, weights = _at_their_layers(plan, set(editable))
+    seen: dict[Quantizer, Distribution] = {}
+    smoothed: list[Node] = []
+    if evaluator:
+        # Smoothing widens some of a weight's channels, which ruins one scale for them all.
+        can_smooth = not given and plan.graph.opset >= FIRST_OPSET_WITH_AXIS
+        candidates = find_smoothable(plan, activations, weights, protected) if can_smooth else []
+        axes = {each.tensor: channel_axis(plan, each) for each in activations}
+        axes.update((each.tensor, c.axis) for c in candidates for each in c.quantizers)
+        measured = evaluator.distributions(plan, axes)
+        seen = {each: measured[each.tensor] for each in activations}
+        plan, seen, smoothed = smooth(plan, candidates, seen)
+    groups = _weight_groups(plan, weights) | _activation_groups(
+        plan, activations, seen, given or {}
+    )
+    firsts = {each: plan.edges[each][0] for each in activations if each in groups}
+    plan = plan.regroup(groups)
+    rescaled = {plan.quantizers[edge]: seen.get(old) for old, edge in firsts.items()}
+    plan = correct_biases(plan, {q: d for q, d in rescaled.items() if d}, weights, protected)
+    layers = [plan.model.node(edge.node) for edge in weights]
+    return Calibration(plan, list(rescaled), layers, smoothed)
+
+
+def range_of(distribution: Distribution, group: ScaleGroup) -> float:
+    """Return the range of least error. A float format gains nothing by clipping."""
+    return best_limit([(distribution, None)])[0] if group.format.is_integer else distribution.peak
+
+
+def _is_editable(plan: Plan, quantizer: Quantizer, protected: Container[str]) -> bool:
+    is_writable = quantizer.group.format.signed.is_writable and not quantizer.group.block_size
+    return is_writable and not plan.touches(quantizer, protected)
+
+
+def _at_their_layers(plan: Plan, editable: Container[Quantizer]) -> tuple[Plan, list[Edge]]:
+    """Give each quantized weight a new quantizer right at its layer, along its output channels."""
+    graph, changes, edges = plan.graph, dict[Edge, Quantizer | None](), []
+    for layer in graph.working_nodes(ops.CONV_MATMUL):
+        for position, tensor in enumerate(layer.inputs[:2]):
+            edge = Edge.of(layer, position)
+            old = plan.quantized_ahead(edge) if graph.is_constant(tensor) else None
+            if not old or plan.quantizers[old] not in editable:
+                continue
+            has_axis = graph.opset >= FIRST_OPSET_WITH_AXIS and len(graph.shape(tensor) or ()) != 1
+            axis = output_axis(graph, layer, position) if has_axis else None
+            group = ScaleGroup(plan.quantizers[old].group.format.signed, axis=axis)
+            changes |= {old: None, edge: Quantizer(tensor, group, plan.float_type(edge))}
+            edges.append(edge)
+    return plan.assign(changes), edges
+
+
+def _weight_groups(plan: Plan, weights: list[Edge]) -> dict[Quantizer, ScaleGroup]:
+    """Return the groups whose scales just cover each channel of these weights."""
+    groups = {}
+    for edge in weights:
+        quantizer = plan.quantizers[edge]
+        values = plan.adjusted(edge, plan.constant(quantizer.tensor))
+        groups[quantizer] = quantizer.group.fitted_to(values, quantizer.float_type)
+    return groups
+
+
+def _activation_groups(
+    plan: Plan,
+    activations: list[Quantizer],
+    seen: Mapping[Quantizer, Distribution],
+    given: Mapping[str, float],
+) -> dict[Quantizer, ScaleGroup]:
+    """Return a calibrated group for each quantizer that the data or `given` has a range for."""
+    groups: dict[Quantizer, ScaleGroup] = {}
+    for members in _sharing_a_scale(plan, activations):
+        group = ScaleGroup(members[0].group.format.signed)
+        known = [given.get(each.tensor, 0.0) for each in members]
+        if limit := max(known) if all(known) else _measured_range(plan, members, seen, group):
+            float_type = "fp16" if any(each.float_type == "fp16" for each in members) else None
+            group = group.covering(limit, float_type or members[0].float_type)
+            groups |= dict.fromkeys(members, group)
+    return groups
+
+
+def _sharing_a_scale(plan: Plan, activations: list[Quantizer]) -> list[list[Quantizer]]:
+    """Keep the scale groups, which save kernels, and merge those that quantize one tensor."""
+    sets = DisjointSets[object]()
+    for each in activations:
+        has_own_factors = plan.edges[each][0] in plan.smoothing
+        tensor = each.tensor, each.group.format.signed, has_own_factors
+        sets.join([tensor, each] if has_own_factors else [tensor, each, each.group])
+    members = defaultdict(list)
+    for each in activations:
+        members[sets.of(each)].append(each)
+    return list(members.values())
+
+
+def _measured_range(
+    plan: Plan, members: list[Quantizer], seen: Mapping[Quantizer, Distribution], group: ScaleGroup
+) -> float:
+    """Return the one range that errs least for the layers behind all these quantizers, or 0."""
+    weighted = []
+    for each in (each for each in members if each in seen and seen[each].is_usable):
+        weights = (weight_profile(plan, port) for port in direct_ports(plan, each))
+        fitting = [weight for weight in weights if len(weight.energy) == len(seen[each].peaks)]
+        weighted.append((seen[each].with_tail(), importance(seen[each], fitting)))
+    if weighted and group.format.is_integer:
+        return best_limit(weighted)[0]
+    return max((distribution.peak for distribution, _ in weighted), default=0.0)

@@ -1,1 +1,0 @@
-"""The tuner: what to try, and what to keep."""

@@ -1,0 +1,39 @@
+"""Makes the FP16 model that a quantized one has to beat."""
+
+from trtregions.errors import InputError
+from trtregions.graph import ops
+from trtregions.graph.load import without_functions
+from trtregions.graph.model import Graph
+from trtregions.plan.half_precision import with_fp16
+from trtregions.plan.lift import lift
+from trtregions.plan.lower import lower
+from trtregions.plan.plan import Plan
+
+
+def baseline_plan(graph: Graph) -> Plan:
+    """Return the plan of a model without its pairs, in FP16."""
+    return with_fp16(lift(without_functions(graph)).only([]), {})
+
+
+def float_baseline(graph: Graph, real_weights: bool) -> Graph:
+    """Return a quantized model without its pairs, in FP16."""
+    if not any(node.op in ops.QDQ for node in graph.nodes):
+        raise InputError(
+            f"{graph.label} has no Q/DQ nodes. Give a second model to compare it with."
+        )
+    if real_weights:
+        try:
+            graph.constants.require(graph.constants.tensors.values())
+        except InputError as error:
+            raise InputError(f"{error} Or compare the graphs alone: --no-weights.") from None
+    baseline = lower(baseline_plan(graph)).graph
+    baseline.label = f"{graph.label} without Q/DQ, in FP16"
+    return baseline
+
+
+def with_fp16_remainder(graph: Graph) -> Graph:
+    """Return a model with its pairs, and all else in FP16. It is `graph` if nothing is FP32."""
+    computing = graph.working_nodes((ops.COMPUTES | ops.HEAVY) - ops.CAST)
+    if not any(graph.dtype(node.output) == "fp32" for node in computing):
+        return graph
+    return lower(with_fp16(lift(without_functions(graph)), {})).graph

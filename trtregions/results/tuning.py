@@ -1,0 +1,101 @@
+"""Assembles the result of `tune`."""
+
+import dataclasses
+from pathlib import Path
+
+from trtregions.accuracy.reference import Scores
+from trtregions.cost import ranking
+from trtregions.graph import ops
+from trtregions.results.descriptions import describe_deployment
+from trtregions.results.search_picture import SearchPicture
+from trtregions.results.types import Tuning
+from trtregions.search.from_quantized import Tuned
+from trtregions.search.history import Point
+from trtregions.search.judge import Judge, is_worse
+from trtregions.search.records import Closeness
+from trtregions.text.phrases import listing
+
+_DAMAGED = 0.95
+_UNCHECKED = "Accuracy was not checked. Give --calib, and --reference if you have the float model."
+
+
+def tuning_result(tuned: Tuned, output: Path) -> Tuning:
+    """Compare the model that a search ended with to the one that it was given."""
+    first, best, scores, fp16, context = tuned.outcome
+    judge, history, source = context.judge, context.history, first.plan.model.source
+    before, after, notes = first.signals(), best.signals(), list(history.notes)
+    if not any(node.op in ops.QDQ for node in first.plan.model.flat_source.nodes):
+        notes.append("The model has no Q/DQ to tune. `trtregions quantize` adds them.")
+    closeness, warnings, points = None, [_UNCHECKED], []
+    if judge and scores:
+        closeness, warnings = _closeness(judge, scores, tuned), _accuracy_warnings(judge, scores)
+        label = "Repaired" if tuned.was_repaired else "Before"
+        points = [Point.of(label, first.engine, tuned.first_scores), *history.points]
+        points += [Point.of("FP16", fp16.engine, None)] if fp16 else []
+        points.append(Point.of("After", best.engine, scores))
+    if tuned.overruled:
+        names = listing(list(dict.fromkeys(tuned.overruled)), 3)
+        warnings.append(f"TensorRT cannot build {names} unrepaired, so --keep did not hold.")
+    if before.low_precision_ops and not after.low_precision_ops:
+        warnings.append("No Conv or MatMul is left in 8 bits.")
+    evidence = best.engine.engine.evidence
+    return Tuning(
+        model=source.label,
+        output=str(output),
+        evidence=dataclasses.replace(evidence, cached=False, notes=(*evidence.notes, *notes)),
+        timed=context.builds.options.time,
+        builds=context.builds.made,
+        edits=history.kept,
+        skipped=list(dict.fromkeys(history.skipped)),
+        before=None if tuned.was_repaired else before,
+        repaired=before if tuned.was_repaired else None,
+        after=after,
+        fp16=fp16.signals() if fp16 else None,
+        fp16_verdict=ranking.judge(after, fp16.signals()).winner if fp16 else None,
+        similarity=tuned.similarity,
+        closeness=closeness,
+        deployment=describe_deployment(best.engine),
+        accuracy=scores.accuracy if scores else None,
+        reference=tuned.reference,
+        warnings=tuple(warnings),
+        _picture=SearchPicture(
+            first.engine, best.engine, points, judge.least_accuracy if judge else None
+        ),
+    )
+
+
+def _closeness(judge: Judge, final: Scores, tuned: Tuned) -> Closeness:
+    assert judge.before and tuned.similarity is not None
+    return Closeness(
+        limit=judge.least_accuracy if judge.min_similarity is None else judge.min_similarity,
+        to_original=tuned.similarity,
+        to_float_before=judge.before.accuracy,
+        to_float_after=final.accuracy,
+        top1_before=judge.before.agreement,
+        top1_after=final.agreement,
+        samples=len(final.by_part),
+        least_accuracy=judge.least_accuracy,
+    )
+
+
+def _accuracy_warnings(judge: Judge, final: Scores) -> list[str]:
+    before, found = judge.before, []
+    assert before
+    change = f"from {before.accuracy:.4f} to {final.accuracy:.4f}"
+    if before.agreement is not None:
+        change += f", and top-1 agreement from {before.agreement:.1%} to {final.agreement:.1%}"
+    if judge.floor and is_worse(final, before):
+        found.append(f"Accuracy went {change}, as --min-accuracy {judge.floor.accuracy:g} allows.")
+    elif is_worse(final, before):
+        found.append(
+            f"The repairs that TensorRT needs cost accuracy that new scales did not win back: it "
+            f"went {change}. --min-accuracy returns layers to float until a floor is met."
+        )
+    elif not judge.floor and final.metric is None and final.accuracy < _DAMAGED:
+        found.append(
+            f"The model is far from its float version, at an accuracy of {final.accuracy:.4f}. "
+            "`trtregions accuracy` names the cause, and --min-accuracy mends what Q/DQ has cost."
+        )
+    if len(judge.evaluator.samples) == 1:
+        found.append("The data is one batch, so no sample was held out. Give more.")
+    return found

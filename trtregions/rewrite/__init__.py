@@ -1,1 +1,0 @@
-"""Every edit to a model."""

@@ -1,0 +1,116 @@
+"""Gives a plan the accuracy that is due: by new scales, fewer pairs and layers in float."""
+
+from collections.abc import Mapping
+
+from trtregions.accuracy.reference import Scores
+from trtregions.calibrate.calibration import Calibration, calibrate
+from trtregions.errors import AccuracyError, InputError
+from trtregions.plan.lower import Lowered
+from trtregions.plan.plan import Plan
+from trtregions.plan.preparation import with_opset
+from trtregions.qdq.formats import FIRST_OPSET_WITH_AXIS
+from trtregions.search.builds import Built
+from trtregions.search.context import Context
+from trtregions.search.fallback import meet_floor, without_uncalibrated
+from trtregions.search.history import Point
+from trtregions.search.idle_pairs import remove_costly_pairs, remove_harmless_pairs
+from trtregions.search.judge import Judge, is_worse
+
+_REASONS = {
+    "recalibrate": "Each range now has the least error on the data.",
+    "requantize-weight": "Each output channel has its own scale, from the float weights.",
+    "smooth-channels": "Their weights take up the range of outlier channels.",
+    "correct-bias": "Their biases undo the mean error of rounding.",
+}
+
+
+def calibrate_to_floor(
+    plan: Plan, what: str, context: Context, ranges: Mapping[str, float] | None = None
+) -> tuple[Built, Scores | None]:
+    """Calibrate a plan, return layers to float until it meets the floor, and build it as `what`.
+
+    Without data, `ranges` are all that there is, and nothing is checked.
+    """
+    judge, history = context.judge, context.history
+    context.say("calibrating")
+    calibration = calibrate(plan, context.evaluator, context.protected, ranges)
+    plan = without_uncalibrated(calibration.plan)
+    fallback = (
+        meet_floor(plan, judge.evaluator, judge.floor, context) if judge and judge.floor else None
+    )
+    built = _build_if_similar(fallback.plan if fallback else plan, what, context)
+    _record(calibration, built.lowered, context)
+    if not fallback:
+        return built, None
+    for unit in fallback.floated:
+        history.keep("return-to-float", unit.nodes, unit.reason, "accuracy")
+    history.add_trials(fallback.trials, Point.of(what, built.engine, fallback.scores))
+    return built, fallback.scores
+
+
+def restore_accuracy(
+    built: Built, scores: Scores, judge: Judge, context: Context
+) -> tuple[Built, Scores | None]:
+    """Win back what a quantized model lacks of the floor, or what its repairs have cost."""
+    if judge.floor and not judge.floor.is_met(scores):
+        plan, scores = remove_harmless_pairs(built, scores, judge, context)
+        if judge.floor.gap(scores) <= 0:
+            return _build_if_similar(plan, "the restored model", context), scores
+        return calibrate_to_floor(
+            _with_channel_scales(plan, context), "the restored model", context
+        )
+    built, scores = remove_costly_pairs(built, scores, judge, context)
+    if judge.before and is_worse(scores, judge.before) and context.builds.left > 0:
+        return _recalibrated(built, scores, judge, context)
+    return built, scores
+
+
+def _recalibrated(
+    built: Built, scores: Scores, judge: Judge, context: Context
+) -> tuple[Built, Scores]:
+    """Try new scales for every pair, and keep them if they are more accurate."""
+    context.say("calibrating")
+    calibration = calibrate(built.plan, judge.evaluator, context.protected)
+    new = judge.evaluator.score_if_finite(calibration.plan)
+    if not new or new.accuracy <= scores.accuracy or is_worse(new, scores):
+        return built, scores
+    is_allowed = judge.is_similar(calibration.plan)
+    if not (rebuilt := is_allowed and context.builds.attempt(calibration.plan, "new scales")):
+        return built, scores
+    _record(calibration, rebuilt.lowered, context)
+    return rebuilt, new
+
+
+def _with_channel_scales(plan: Plan, context: Context) -> Plan:
+    """Raise an opset that has one scale for a whole weight, which cannot meet most floors."""
+    if plan.graph.opset >= FIRST_OPSET_WITH_AXIS or plan.graph.inside_functions:
+        return plan
+    try:
+        raised = with_opset(plan, FIRST_OPSET_WITH_AXIS)
+    except InputError:
+        return plan
+    reason = f"A scale for each channel needs opset {FIRST_OPSET_WITH_AXIS}."
+    context.history.keep("raise-opset", [], reason, "accuracy")
+    return raised
+
+
+def _build_if_similar(plan: Plan, what: str, context: Context) -> Built:
+    if context.judge and not context.judge.is_similar(plan):
+        raise AccuracyError(
+            "A model that reaches --min-accuracy is further from the original than "
+            "--min-similarity allows, so none was written. Leave out --min-similarity."
+        )
+    return context.builds.build(plan, what)
+
+
+def _record(calibration: Calibration, lowered: Lowered, context: Context) -> None:
+    sites = (lowered.site_of(each) for each in calibration.rescaled if each in lowered.pairs)
+    changed = {
+        "recalibrate": [site.first for site in sites if site],
+        "requantize-weight": calibration.weights,
+        "smooth-channels": calibration.smoothed,
+        "correct-bias": list(map(lowered.plan.model.node, calibration.plan.bias_corrections)),
+    }
+    for kind, nodes in changed.items():
+        if nodes:
+            context.history.keep(kind, nodes, _REASONS[kind], "accuracy")

@@ -1,0 +1,196 @@
+"""Returns layers to float until a floor is met: first those that lose most for what they save."""
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from trtregions.accuracy.evaluator import Evaluator
+from trtregions.accuracy.reference import Scores
+from trtregions.cost.gains import Gains
+from trtregions.errors import AccuracyError
+from trtregions.graph import ops
+from trtregions.graph.attention import attention_blocks
+from trtregions.graph.disjoint import DisjointSets
+from trtregions.graph.node import Node
+from trtregions.graph.walks import origin
+from trtregions.plan.float_model import Quantizer
+from trtregions.plan.lower import outline
+from trtregions.plan.plan import Plan, Reason
+from trtregions.predict.deployed import predicted
+from trtregions.search.context import Context
+from trtregions.search.history import FallbackTrial
+from trtregions.search.judge import Floor
+
+_MOST_SECOND_CHANCES = 4
+_LEAST_MS = 1e-6
+_NO_RANGE = Reason("no-range", "The data gives their input no range: it never gets there, or is 0.")
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """Quantizers that only pay together: of layers that share an input, or of an attention block."""
+
+    quantizers: list[Quantizer]
+    nodes: list[Node]
+    follows: Node | None  # the 8-bit attention that cannot do without its pair
+    loss: float = 0.0
+    saved_ms: float = 0.0
+
+    @property
+    def reason(self) -> str:
+        more = f", together with {len(self.nodes) - 1} more" if self.nodes[1:] else ""
+        return (
+            f"In 8 bits, {self.nodes[0].name} cost {self.loss:.2g} of accuracy{more}, "
+            f"for {self.saved_ms:.2g} ms estimated."
+        )
+
+
+class Fallback(NamedTuple):
+    """A plan with some units returned to float."""
+
+    plan: Plan
+    scores: Scores
+    floated: Sequence[Unit] = ()
+    trials: Sequence[FallbackTrial] = ()
+
+
+def without_uncalibrated(plan: Plan) -> Plan:
+    """Return to float the layers for whose input nothing gave a range."""
+    units = _units(plan, ())
+    missing = [u for u in units if any(q.group.scale is None and not q.site for q in u.quantizers)]
+    floated = _with_their_attention(units, missing)
+    plan = plan.without(each for unit in floated for each in unit.quantizers)
+    return plan.explain({node.key: _NO_RANGE for unit in floated for node in unit.nodes})
+
+
+def meet_floor(plan: Plan, evaluator: Evaluator, floor: Floor, context: Context) -> Fallback:
+    """Return the fewest layers to float that meet the floor, or raise an AccuracyError."""
+    best = Fallback(plan, evaluator.score(plan))
+    if floor.gap(best.scores) > 0:
+        context.say("trying each layer")
+        units = _ranked_units(plan, best.scores, evaluator, context)
+        best = _FallbackSearch(best, units, evaluator, floor, context).run()
+    if not floor.is_met(best.scores):
+        raise AccuracyError(
+            f"--min-accuracy {floor.accuracy:g} cannot be met: with every layer that may be edited "
+            f"in float, accuracy is {best.scores.accuracy:.6g}. No model was written. Check "
+            "that the reference is this model's float original, loosen --keep, or ask for less."
+        )
+    return best
+
+
+class _FallbackSearch:
+    def __init__(
+        self,
+        start: Fallback,
+        units: list[Unit],
+        evaluator: Evaluator,
+        floor: Floor,
+        context: Context,
+    ) -> None:
+        self._start, self._units, self._evaluator = start, units, evaluator
+        self._floor, self._say = floor, context.say
+        self._seen = [(start.floated, start.scores.accuracy)]
+
+    def run(self) -> Fallback:
+        """Return the best choice. It has every unit in float, if nothing less meets the floor."""
+        best = self._pruned(self._shortest_prefix())
+        kept_ms = _saved_ms(best.floated)
+        trials = [
+            FallbackTrial(sum(len(u.nodes) for u in units), accuracy, _saved_ms(units) - kept_ms)
+            for units, accuracy in self._seen
+        ]
+        return best._replace(trials=trials)
+
+    def _shortest_prefix(self) -> Fallback:
+        # Losses roughly add up, which says where to look; only a run decides.
+        units, floor = self._units, self._floor
+        removed = np.cumsum([0.0, *(max(unit.loss, 1e-12) for unit in units)])
+        low, low_gap = 0, floor.gap(self._start.scores)
+        high, high_gap, best = len(units), floor.least_gap, None
+        for turn in range(len(units)):
+            if high - low <= 1:
+                break
+            share = low_gap / max(low_gap - high_gap, low_gap)
+            guess = int(
+                np.searchsorted(removed, removed[low] + (removed[high] - removed[low]) * share)
+            )
+            count = min(
+                max(guess if turn < 4 or turn % 2 else (low + high) // 2, low + 1), high - 1
+            )
+            trial = self._try(units[:count])
+            if (gap := floor.gap(trial.scores)) <= 0:
+                high, high_gap, best = count, gap, trial
+            else:
+                low, low_gap = count, gap
+        return best or self._try(units)
+
+    def _pruned(self, best: Fallback) -> Fallback:
+        """Quantize some units again, since a late, large gain can make an earlier one needless."""
+        chances = _MOST_SECOND_CHANCES
+        for unit in sorted(best.floated, key=lambda unit: -unit.saved_ms):
+            rest = [other for other in best.floated if other is not unit]
+            fits = unit.loss <= -2 * self._floor.gap(best.scores)
+            is_free = len(_with_their_attention(self._units, rest)) == len(rest)
+            if chances and fits and rest and is_free:
+                chances -= 1
+                trial = self._try(rest)
+                best = trial if self._floor.gap(trial.scores) <= 0 else best
+        return best
+
+    def _try(self, units: Sequence[Unit]) -> Fallback:
+        floated = _with_their_attention(self._units, units)
+        self._say(f"trying {sum(len(unit.nodes) for unit in floated)} operators in float")
+        plan = self._start.plan.without(each for unit in floated for each in unit.quantizers)
+        reasons = {n.key: Reason("accuracy", unit.reason) for unit in floated for n in unit.nodes}
+        scores = self._evaluator.score(plan)
+        self._seen.append((floated, scores.accuracy))
+        return Fallback(plan.explain(reasons), scores, floated)
+
+
+def _saved_ms(units: Sequence[Unit]) -> float:
+    return sum(unit.saved_ms for unit in units)
+
+
+def _with_their_attention(every: Sequence[Unit], units: Sequence[Unit]) -> list[Unit]:
+    """Add the attention blocks whose fused kernel needs one of these units' pairs."""
+    needed, chosen = {unit.follows.id for unit in units if unit.follows}, set(units)
+    return [u for u in every if u in chosen or any(node.id in needed for node in u.nodes)]
+
+
+def _ranked_units(plan: Plan, scores: Scores, evaluator: Evaluator, context: Context) -> list[Unit]:
+    """Return the units, first those that lose the most accuracy for the time that they save."""
+    units, lowered = _units(plan, context.protected), outline(plan)
+    gains = Gains(predicted(lowered.graph, context.builds.target._replace(compiler="tensorrt")))
+    losses = evaluator.losses(plan, [unit.quantizers for unit in units], scores)
+    ranked = []
+    for unit, found in zip(units, losses, strict=True):
+        sites = filter(None, map(lowered.site_of, unit.quantizers))
+        saved_ms = gains.saved_ms(node for site in sites for node in gains.serves(site))
+        ranked.append(
+            replace(unit, loss=max(found.loss, found.distortion), saved_ms=saved_ms or 0.0)
+        )
+    return sorted(ranked, key=lambda unit: -unit.loss / max(unit.saved_ms, _LEAST_MS))
+
+
+def _units(plan: Plan, protected: Container[str]) -> list[Unit]:
+    graph, sets, blocks = plan.graph, DisjointSets[object](), attention_blocks(plan.graph)
+    quantizers = [each for each in plan.edges if not plan.touches(each, protected)]
+    for block in blocks:
+        sets.join([block.scores.id, block.context.id])
+    for each in quantizers:
+        sets.join([each, *(layer.id for layer in plan.layers(each))])
+    members = defaultdict(list)
+    for each in quantizers:
+        members[sets.of(each)].append(each)
+    contexts, units = {block.context.id for block in blocks}, []
+    for own in members.values():
+        nodes = [layer for each in own for layer in plan.layers(each)] or plan.readers(own[0])
+        nodes = nodes or [plan.model.node(plan.edges[own[0]][0].node)]  # It is a model's output.
+        writers = (origin(graph, each.tensor, ops.COMMUTING) for each in own)
+        follows = next((writer for writer in writers if writer and writer.id in contexts), None)
+        units.append(Unit(own, list({node.id: node for node in nodes}.values()), follows))
+    return units

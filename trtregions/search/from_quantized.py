@@ -1,0 +1,93 @@
+"""Starts the search from a model that has Q/DQ already, as `tune` does."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from trtregions.accuracy.evaluator import Evaluator
+from trtregions.accuracy.reference import ReferenceOutputs, Scores
+from trtregions.engine.deployment import target_for
+from trtregions.engine.input_shapes import sized
+from trtregions.errors import InputError
+from trtregions.evidence.build import require_buildable
+from trtregions.graph.load import ModelLike, load_graph
+from trtregions.graph.save import check_destination
+from trtregions.plan.hidden_activations import restore_activations
+from trtregions.plan.lift import lift
+from trtregions.plan.lower import lower
+from trtregions.plan.plan import Plan
+from trtregions.plan.repairs import REASONS, repair
+from trtregions.search.judge import Floor, Judge
+from trtregions.search.request import Request
+from trtregions.search.search import Outcome, Start
+from trtregions.search.session import open_session
+
+
+class Tuned(NamedTuple):
+    """The outcome of a search from a quantized model, and what it took to get that to build."""
+
+    outcome: Outcome
+    first_scores: Scores | None  # after the repairs
+    was_repaired: bool
+    overruled: list[str]  # the nodes that were repaired although --keep names them
+    reference: str | None  # its label
+    similarity: float | None  # of the result to the user's model
+
+
+def tune_model(
+    model: ModelLike, request: Request, reference: "ModelLike | None", min_similarity: float | None
+) -> Tuned:
+    """Repair a quantized model where the parser would refuse it, and search from there."""
+    request.require_data({"--min-similarity": min_similarity, "--reference": reference})
+    graph = request.load(model)
+    float_model = None if reference is None else load_graph(reference)
+    if float_model:
+        check_destination(request.output, float_model)
+    if request.min_accuracy is not None and request.max_builds < 2 + request.options.time:
+        raise InputError("--min-accuracy needs a build of the restored model. Raise --max-builds.")
+    kept = {node.key for node in request.kept_nodes(graph)}
+    target = target_for(request.options, graph)
+
+    with open_session(request, graph, target) as session:
+        source = sized(graph, session.options)
+        restored, repairs = restore_activations(source)
+        evaluator, given = session.evaluator(lift(restored), float_model)
+        if target.takes_zero_points and repairs:  # Only the reference needed the activations.
+            given, repairs = replace(lift(source), weights=given.weights), {}
+        plan, more = repair(given, target)
+        repairs |= more
+        for kind, nodes in repairs.items():
+            session.history.keep(kind, nodes, REASONS[kind], "build")
+        judge = scores = None
+        if evaluator:
+            request.progress("running the original model")
+            judge = _judge_for(given, evaluator, request.min_accuracy, min_similarity)
+            scores = _scores_after_repairs(plan, judge) if repairs else judge.before
+        if request.options.backend == "predict":
+            require_buildable(lower(plan).graph, target)
+        start = Start(plan, "the repaired model" if repairs else "the model", scores, is_users=True)
+        outcome = session.run(start, session.context(judge, kept | graph.inside_functions))
+        overruled = [node.name for nodes in repairs.values() for node in nodes if node.key in kept]
+        similarity = judge.similarity(outcome.best.plan) if judge else None
+        label = float_model.label if float_model else None
+        return Tuned(outcome, scores, bool(repairs), overruled, label, similarity)
+
+
+def _judge_for(
+    given: Plan, evaluator: Evaluator, min_accuracy: float | None, min_similarity: float | None
+) -> Judge:
+    before, simulator = evaluator.score(given), evaluator.simulator(given)
+    outputs = ReferenceOutputs(
+        simulator, given.graph, evaluator.samples, batches=evaluator.held_out
+    )
+    floor = None if min_accuracy is None else Floor(min_accuracy)
+    return Judge(evaluator, floor, before, outputs, min_similarity)
+
+
+def _scores_after_repairs(plan: Plan, judge: Judge) -> Scores:
+    if not judge.is_similar(plan):
+        raise InputError(
+            "The repairs that TensorRT needs bring the outputs' similarity to "
+            f"{judge.similarity(plan):.4f}, below --min-similarity {judge.min_similarity:g}. Lower "
+            "that limit, or quantize the float model symmetrically."
+        )
+    return judge.evaluator.score(plan)

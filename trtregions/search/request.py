@@ -1,0 +1,77 @@
+"""Checks what a user asks of `quantize` or `tune`, before any slow work."""
+
+import fnmatch
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtregions.accuracy.metric import Metric
+from trtregions.data.sources import Data
+from trtregions.engine.input_shapes import sized
+from trtregions.engine.options import BuildOptions
+from trtregions.engine.progress import Progress
+from trtregions.errors import InputError
+from trtregions.files.inputs import PathLike, script_parts
+from trtregions.files.outputs import check_output
+from trtregions.graph.load import ModelLike, load_graph
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Node
+from trtregions.graph.save import check_destination
+from trtregions.graph.subgraphs import flattened
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The arguments that `quantize` and `tune` share."""
+
+    output: Path
+    options: BuildOptions
+    calib: Data | None
+    keep: Sequence[str]
+    max_builds: int
+    min_accuracy: float | None
+    metric: Metric | None
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        if self.max_builds < 1:
+            raise InputError("--max-builds must be at least 1.")
+        if not self.options.weights:
+            raise InputError("Scales come from the weights, so --no-weights does not apply.")
+        self.require_data({"--min-accuracy": self.min_accuracy, "--metric": self.metric})
+        least = self.min_accuracy
+        if least is not None and (not math.isfinite(least) or (least > 1 and not self.metric)):
+            raise InputError("--min-accuracy is at most 1, as in 0.99.")
+
+    def require_data(self, flags: dict[str, object]) -> None:
+        """Refuse any of these flags that is given without --calib."""
+        given = [flag for flag, value in flags.items() if value is not None]
+        if given and self.calib is None:
+            raise InputError(f"{given[0]} needs data to run the model on. Give --calib too.")
+
+    def load(self, model: ModelLike, others: Iterable[PathLike | None] = ()) -> Graph:
+        """Load the model to edit. The output may replace neither it, nor the data, nor `others`."""
+        graph = load_graph(model)
+        graph.require_weights()
+        check_destination(self.output, graph)
+        inputs = (self.calib, self.metric, *others)
+        paths = [os.fspath(each) for each in inputs if isinstance(each, str | os.PathLike)]
+        check_output(self.output, [(script_parts(path) or [path])[0] for path in paths])
+        return sized(graph, self.options)
+
+    def kept_nodes(self, graph: Graph) -> list[Node]:
+        """Return the nodes that --keep names, in any subgraph."""
+        nodes, kept = flattened(graph).nodes, []
+        for pattern in [self.keep] if isinstance(self.keep, str) else self.keep:
+            matches = [
+                n for n in nodes if n.name == pattern or fnmatch.fnmatchcase(n.name, pattern)
+            ]
+            if not matches:
+                raise InputError(
+                    f"--keep {pattern} matches no node. It is a glob for the whole name, "
+                    "such as '*/head/*'."
+                )
+            kept += matches
+        return kept

@@ -1,0 +1,130 @@
+"""Opens and closes one run of the search: its data, its stored state and its output."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+
+from trtregions.accuracy.evaluator import Evaluator, reference_for
+from trtregions.accuracy.metric import UserMetric
+from trtregions.data.samples import Samples
+from trtregions.engine.backends import compiler_identity
+from trtregions.engine.deployment import build_options_for
+from trtregions.engine.input_shapes import require_shapes, shape_ranges
+from trtregions.engine.options import BuildOptions
+from trtregions.errors import AccuracyError, InputError
+from trtregions.files.outputs import check_output, is_stream
+from trtregions.graph.constants import byte_size
+from trtregions.graph.model import Graph
+from trtregions.graph.save import data_path, save_model, source_files
+from trtregions.graph.spill import spilling_beside
+from trtregions.plan.plan import Plan
+from trtregions.search.builds import Builds
+from trtregions.search.context import Context
+from trtregions.search.history import SearchHistory
+from trtregions.search.journal import Journal
+from trtregions.search.judge import Judge
+from trtregions.search.request import Request
+from trtregions.search.search import Outcome, Start, search
+from trtregions.targets.target import Target
+
+_LARGE_BYTES = 1 << 30
+
+
+class Session:
+    """Everything that a search of one model needs from the outside."""
+
+    def __init__(self, request: Request, graph: Graph, target: Target) -> None:
+        self.request, self.graph, self.history = request, graph, SearchHistory()
+        self._metric = None if request.metric is None else UserMetric(request.metric)
+        self._samples = self._read_samples()
+        self.options = self._with_data_shapes()
+        self.journal = self._open_journal(target)
+        self.builds = Builds(
+            self.options, target, self.journal, request.progress, request.max_builds
+        )
+
+    def evaluator(self, plan: Plan, reference: Graph | None) -> tuple[Evaluator | None, Plan]:
+        """Run the reference on the data. The plan gets its weights where it has only codes."""
+        if self._samples is None:
+            return None, plan
+        self.request.progress("running the float model")
+        outputs, plan, notes = reference_for(plan, reference, self._samples, self._metric)
+        self.history.notes += notes
+        return Evaluator(self._samples, outputs, self.journal), plan
+
+    def context(self, judge: Judge | None, protected: Iterable[str]) -> Context:
+        return Context(
+            self.builds, judge, frozenset(protected), self.history, self.request.progress
+        )
+
+    def run(self, start: Start, context: Context) -> Outcome:
+        """Search, write the result, and remove the stored state."""
+        outcome = search(start, context)
+        save_model(outcome.best.lowered.graph, self.request.output, self.graph)
+        self.journal.close()
+        self.history.notes += self.journal.notes()
+        if self.options.backend == "predict":
+            self.history.notes.append(
+                "No compiler has built the result. Check it with `trtregions validate`."
+            )
+        return outcome
+
+    def _read_samples(self) -> Samples | None:
+        request = self.request
+        if request.calib is None:
+            return None
+        samples = Samples(request.calib, self.graph, bool(self._metric and self._metric.takes_data))
+        if request.min_accuracy is not None and len(samples) < 2:
+            raise InputError(
+                "--min-accuracy is checked on samples that set no scale, and the data is only one "
+                "batch. Give at least two; 32 or more samples are usual."
+            )
+        return samples
+
+    def _with_data_shapes(self) -> BuildOptions:
+        """Give a dynamic input that no flag sizes the size of the data."""
+        graph, options = self.graph, self.request.options
+        ranges = shape_ranges(graph, options)
+        unsized = [n for n, t in graph.inputs.items() if t.static_shape is None and n not in ranges]
+        if self._samples is None or not unsized:
+            require_shapes(graph, ranges)
+            return options
+        seen = self._samples.shapes()
+        shapes = {name: seen[name] for name in unsized}
+        spelled = ", ".join(f"{name} {'x'.join(map(str, dims))}" for name, dims in shapes.items())
+        self.history.notes.append(
+            f"The engine is for the sizes of the data's first batch: {spelled}. --shape sets others."
+        )
+        return dataclasses.replace(options, shapes={**shapes, **options.shapes})
+
+    def _open_journal(self, target: Target) -> Journal:
+        graph, options, output = self.graph, self.options, self.request.output
+        data_files = [(str(f), f.stat().st_mtime_ns) for f in source_files(graph)[1:] if f]
+        is_real = options.backend not in ("predict", "mock")
+        compiler = compiler_identity(
+            build_options_for(options, target, graph) if is_real else options
+        )
+        state = None if is_stream(output) else output.with_name(f"{output.name}.tune-state.json")
+        return Journal(state, options, compiler, data_files)
+
+
+@contextmanager
+def open_session(request: Request, graph: Graph, target: Target) -> Iterator[Session]:
+    """Open a session. Its stored state outlives a stop, but not a floor that cannot be met."""
+    with _room_for(graph, request.output):
+        session = Session(request, graph, target)
+        try:
+            yield session
+        except AccuracyError:
+            session.journal.close()
+            raise
+
+
+def _room_for(graph: Graph, output: Path) -> AbstractContextManager[None]:
+    """Keep a large model's new constants in files while it is edited."""
+    stored = map(byte_size, graph.constants.tensors.values())
+    if len(source_files(graph)) == 1 and sum(stored) < _LARGE_BYTES:
+        return nullcontext()
+    check_output(data_path(output), source_files(graph))
+    return spilling_beside(output)

@@ -1,0 +1,144 @@
+"""Makes a plan faster: it tries many moves in one build, keeps the winners, and confirms the whole."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from trtregions.errors import BuildError
+from trtregions.plan.moves import Move
+from trtregions.regions.patterns import Signatures
+from trtregions.search.builds import Built
+from trtregions.search.candidates import Candidates
+from trtregions.search.context import Context
+from trtregions.search.effects import effects, footprint
+from trtregions.search.judge import speed_verdict
+from trtregions.search.records import Effect, KeptEdit
+from trtregions.text.phrases import count
+
+
+class _Trial(NamedTuple):
+    moves: list[Move]
+    built: Built
+    effects: list[Effect]
+    verdict: str  # on the whole engine
+
+
+class SpeedSearch:
+    """The rounds of builds. It knows no kind of move: `candidates` proposes and vets them."""
+
+    def __init__(self, context: Context, candidates: Candidates) -> None:
+        self._builds, self._history, self._candidates = context.builds, context.history, candidates
+        self._teamed: set[Hashable] = set()
+
+    def run(self, base: Built) -> Built:
+        """Return the fastest plan that was built before the moves or the builds ran out."""
+        while moves := self._candidates.untried(base):
+            if self._builds.left <= 0:
+                for move in moves:
+                    self._candidates.skip(move, "budget")
+                break
+            team = [move for move in moves if move.in_team and move.key not in self._teamed]
+            base = self._team_round(base, team) if len(team) > 1 else self._round(base, moves)
+        return base
+
+    def _team_round(self, base: Built, team: list[Move]) -> Built:
+        """Judge together the moves that pay only together. If they lose, each is tried alone."""
+        team = _disjoint(team, _claimed)
+        self._teamed.update(move.key for move in team)
+        trial = self._try(base, self._candidates.accurate(base.plan, team))
+        return self._keep(trial, {}) if trial and trial.verdict == "faster" else base
+
+    def _round(self, base: Built, moves: list[Move]) -> Built:
+        """Try moves that touch different kernels, and copy the winners to their pattern's repeats."""
+        graph, candidates = base.engine.graph, self._candidates
+        signatures = Signatures(graph)
+        patterns = {
+            move: (move.kind, signatures.of(sorted(move.nodes, key=lambda n: graph.rank[n.id])))
+            for move in moves
+        }
+        # Every pattern gets a place in the build before any gets a second.
+        seen, turns = Counter[Hashable](), {}
+        for move in moves:
+            turns[move] = seen[patterns[move]]
+            seen[patterns[move]] += 1
+        ranked = sorted(moves, key=lambda move: (move.long_shot, turns[move]))
+        batch = _disjoint(ranked, lambda move: footprint(base.engine, move))
+        # The last build has to confirm what it tries, so it tries one move.
+        if not (trial := self._try(base, batch if self._builds.left > 1 else batch[:1])):
+            return base
+        verdicts = dict(zip(trial.moves, map(speed_verdict, trial.effects), strict=True))
+        winners = [move for move in trial.moves if verdicts[move] == "faster"]
+        candidates.drop([move for move in trial.moves if verdicts[move] != "faster"])
+        won = {patterns[move] for move in winners}
+        # A long shot that helped at no place of its pattern is not worth more builds.
+        losses = Counter(patterns[m] for m in trial.moves if m.long_shot and patterns[m] not in won)
+        candidates.drop([move for move in moves if losses[patterns[move]] > 1])
+        repeats = [
+            move
+            for move in (moves if self._builds.left > 1 else ())
+            if patterns[move] in won and move not in verdicts and not candidates.was_tried(move)
+        ]
+        return self._confirm(base, set(winners), _disjoint([*winners, *repeats], _claimed), trial)
+
+    def _confirm(self, base: Built, winners: set[Move], chosen: list[Move], trial: _Trial) -> Built:
+        """Keep `chosen` if the whole model wins; else the winners alone; else the best half."""
+        alone = dict(zip(trial.moves, trial.effects, strict=True))
+        while chosen := self._candidates.accurate(base.plan, chosen):
+            if not (attempt := trial if chosen == trial.moves else self._try(base, chosen)):
+                break
+            batch = attempt.moves
+            does_harm = any(
+                speed_verdict(effect) == "slower" and move not in winners
+                for move, effect in zip(batch, attempt.effects, strict=True)
+            )
+            if attempt.verdict == "faster" and not does_harm:
+                return self._keep(attempt, alone)
+            proven = [move for move in batch if move in winners]
+            if len(proven) == len(batch) and (len(batch) == 1 or attempt.verdict == "same"):
+                self._candidates.drop(batch)
+                break
+            chosen = proven if len(proven) < len(batch) else batch[: len(batch) // 2]
+        return base
+
+    def _keep(self, trial: _Trial, alone: dict[Move, Effect]) -> Built:
+        for move, effect in zip(trial.moves, trial.effects, strict=True):
+            names = tuple(node.name for node in move.nodes)
+            self._history.kept.append(
+                KeptEdit(move.kind, names, move.reason, alone.get(move, effect))
+            )
+            self._candidates.keep(move)
+        return trial.built
+
+    def _try(self, base: Built, batch: list[Move]) -> _Trial | None:
+        """Build with these moves. A batch that fails is narrowed until one move is to blame."""
+        while batch and self._builds.left > 0:
+            plan = self._candidates.apply(base.plan, batch)
+            try:
+                built = self._builds.build(plan, count(len(batch), "edit"))
+            except BuildError as error:
+                named = [m for m in batch if any(node.name in error.nodes for node in m.nodes)]
+                if len(batch) == 1 or len(named) == 1:
+                    culprit = (named or batch)[0]
+                    self._candidates.skip(culprit, "build-failed")
+                    batch = [move for move in batch if move is not culprit]
+                else:
+                    batch = batch[: len(batch) // 2]
+            else:
+                verdict = speed_verdict(Effect(base.signals(), built.signals()))
+                return _Trial(batch, built, effects(base.engine, built.engine, batch), verdict)
+        return None
+
+
+def _claimed(move: Move) -> set[int]:
+    return {node.id for node in move.claims}
+
+
+def _disjoint(moves: Sequence[Move], extent: Callable[[Move], set[int]]) -> list[Move]:
+    """Return the moves, in order, whose extent overlaps that of none before them."""
+    taken: set[int] = set()
+    chosen = []
+    for move in moves:
+        if taken.isdisjoint(claimed := extent(move)):
+            taken |= claimed
+            chosen.append(move)
+    return chosen
