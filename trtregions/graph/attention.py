@@ -10,6 +10,8 @@ _MAX_STEPS = 16
 
 
 class Attention(NamedTuple):
+    """An attention block: its two MatMuls, its Softmax and the nodes between them."""
+
     scores: Node  # query times key
     before: tuple[Node, ...]  # scale, mask and Q/DQ nodes, in order
     softmax: Node
@@ -22,20 +24,22 @@ class Attention(NamedTuple):
 
     @property
     def operands(self) -> list[tuple[Node, int]]:
-        """Where query, key, probabilities and value enter."""
+        """The MatMul inputs at which query, key, probabilities and value enter."""
         return [(matmul, i) for matmul in (self.scores, self.context) for i in (0, 1)]
 
     def head_size(self, graph: Graph) -> int | None:
+        """Return the size of the query's last axis, or None if it is unknown."""
         shape = graph.shape(self.scores.input(0))
         return shape[-1] if shape else None
 
     def lengths(self, graph: Graph) -> tuple[int | None, int | None]:
-        """The query's and the key's sequence length."""
+        """Return the query's and the key's sequence length, each None if it is unknown."""
         shape = graph.shape(self.scores.output)
         return (shape[-2], shape[-1]) if shape and len(shape) > 1 else (None, None)
 
 
 def attention_blocks(graph: Graph) -> list[Attention]:
+    """Return a block for each Softmax that lies between two MatMuls of activations."""
     blocks = []
     for softmax in graph.working_nodes({"Softmax"}):
         back = _path_to_matmul(graph, softmax, forward=False)
@@ -47,7 +51,7 @@ def attention_blocks(graph: Graph) -> list[Attention]:
 
 
 def _path_to_matmul(graph: Graph, start: Node, forward: bool) -> list[Node]:
-    """The shortest path to a MatMul of two activations, without `start`."""
+    """Return the shortest path to a MatMul of two activations, without `start`."""
     paths: list[list[Node]] = [[]]
     seen = {start.id}
     for path in paths:

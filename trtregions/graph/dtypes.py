@@ -1,4 +1,4 @@
-"""One vocabulary for data types, whether they come from ONNX or from TensorRT."""
+"""Defines one set of names for data types, whether they come from ONNX or from TensorRT."""
 
 # Keyed by TensorProto.DataType.
 FROM_ONNX = {
@@ -22,4 +22,5 @@ _BITS = {
 
 
 def bits(dtype: str) -> int:
+    """Return the width of one element in bits. A type that is not listed counts as 8."""
     return _BITS.get(dtype, 8)

@@ -78,7 +78,7 @@ RULES: dict[str, Callable[[Node, Sequence[Array]], Any]] = {
 
 
 def filled(node: Node, dims: Array, graph: Topology, most: int = MAX_ELEMENTS) -> Array | None:
-    """The result of a ConstantOfShape."""
+    """Return the result of a ConstantOfShape, or None if it is invalid or above `most` elements."""
     if dims.ndim != 1 or dims.min(initial=0) < 0 or math.prod(dims.tolist()) > most:
         return None
     fill = [a.t for a in graph.proto.graph.node[node.id].attribute if not a.t.external_data]
@@ -86,7 +86,10 @@ def filled(node: Node, dims: Array, graph: Topology, most: int = MAX_ELEMENTS) -
 
 
 def evaluate(node: Node, arguments: Sequence[Array], graph: Topology) -> Array | None:
-    """The node's small output, or None where it is large, invalid or not shape arithmetic."""
+    """Compute a node's output from the values of its inputs.
+
+    Return None where the output is large or invalid, or the node is not shape arithmetic.
+    """
     try:
         if node.op == "ConstantOfShape":
             return filled(node, arguments[0], graph)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 
 class Node(NamedTuple):
+    """One ONNX node, with its tensors by name and its attributes as plain values."""
+
     id: int  # position in the file
     name: str  # unique
     op: str
@@ -14,12 +16,15 @@ class Node(NamedTuple):
     reads: tuple[str, ...]  # the inputs, then the outer tensors that its subgraphs read
 
     def input(self, position: int) -> str:
+        """Return the name of the input at `position`, or "" if the node has none there."""
         return self.inputs[position] if position < len(self.inputs) else ""
 
     @property
     def output(self) -> str:
+        """The name of the first output, or "" if there is none."""
         return self.outputs[0] if self.outputs else ""
 
     @property
     def captures(self) -> tuple[str, ...]:
+        """The tensors of the outer graph that this node's subgraphs read."""
         return self.reads[len(self.inputs) :]

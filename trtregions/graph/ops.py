@@ -1,7 +1,8 @@
-"""Operator classes. Everything that asks what kind of operator a node is asks here."""
+"""Defines the operator classes. Everything that asks what kind of operator a node is asks here."""
 
 
 def names(text: str) -> frozenset[str]:
+    """Return the set of the space-separated operator names in `text`."""
     return frozenset(text.split())
 
 

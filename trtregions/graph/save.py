@@ -17,10 +17,12 @@ _ALIGNMENT = 4096  # as ONNX recommends, so that tensors can be mapped
 
 
 def data_path(path: Path) -> Path:
+    """Return the path of the external data file for a model that is saved to `path`."""
     return path if is_stream(path) else path.with_name(f"{path.name}.data")
 
 
 def source_files(source: Graph) -> list[Path | None]:
+    """Return a model's own path, which is None for one in memory, and those of its data files."""
     return [source.path, *_data_files(source.proto, source.constants)]
 
 
@@ -30,7 +32,10 @@ def _data_files(model: ModelProto, store: constants.Constants) -> list[Path]:
 
 
 def data_files_of(model: Path) -> list[Path]:
-    """Empty for a file that is no readable model, which its own reader will report."""
+    """Return the external data files of the model at a path.
+
+    The list is empty for a file that is no readable model, which its own reader will report.
+    """
     try:
         return _data_files(read_proto(model), constants.Constants({}, model))
     except InputError:
@@ -38,6 +43,7 @@ def data_files_of(model: Path) -> list[Path]:
 
 
 def check_destination(path: Path, source: Graph) -> None:
+    """Raise InputError unless a model derived from `source` can be saved to `path`."""
     inputs = source_files(source)
     check_output(path, inputs)
     if len(inputs) > 1 and is_stream(path) and not path.samefile(os.devnull):
@@ -47,7 +53,10 @@ def check_destination(path: Path, source: Graph) -> None:
 
 
 def save_model(model: ModelProto, path: Path, source: Graph) -> None:
-    """External tensors are copied from the files of `source`, a piece at a time."""
+    """Write a model to `path`, and its external tensors to one data file beside it.
+
+    External tensors are copied from the files of `source`, a piece at a time.
+    """
     check_destination(path, source)
     saved = ModelProto()
     saved.CopyFrom(model)

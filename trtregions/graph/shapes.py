@@ -1,4 +1,4 @@
-"""Shapes and data types, in one pass that also evaluates the shape arithmetic.
+"""Infers shapes and data types, in one pass that also evaluates the shape arithmetic.
 
 ONNX's own whole-model inference stops at the Where, Equal and Mod nodes that exporters put
 into shape computations, and it needs a sorted graph with every attribute present.
@@ -22,6 +22,7 @@ from trtregions.graph.topology import Topology
 
 
 def infer_types(graph: Topology) -> dict[str, TensorType]:
+    """Return the data type and shape of each tensor, as far as they can be inferred."""
     with np.errstate(all="ignore"):  # A model may divide a shape by zero.
         return _Inference(graph).run()
 
@@ -78,6 +79,7 @@ class _Inference:
         return value
 
     def _evaluate(self, node: Node) -> bool:
+        """Try to compute the value of a shape-arithmetic node, and tell whether that succeeded."""
         if node.op in ops.READS_ONLY_SHAPE:
             dims = self.types.get(node.input(0), UNKNOWN).static_shape
             if dims is not None and dims not in self.decoded:
@@ -100,6 +102,7 @@ class _Inference:
         return result is not None
 
     def _shared(self, value: Array) -> tuple[TensorType, Array | None]:
+        """Return a value's type, and the one array that stands for all equal values."""
         known = TensorType(_dtype_name(value.dtype), value.shape)
         return known, self.decoded.setdefault((known, value.tobytes()), value)
 
@@ -181,13 +184,14 @@ def _is_small(known: TensorType) -> bool:
 
 
 def _complete(known: TensorType) -> bool:
+    """Tell whether the data type and every dimension are known."""
     dtype, shape = known
     return dtype is not None and shape is not None and None not in shape
 
 
 @functools.lru_cache(maxsize=1024)
 def _absorbs(first: TensorType, second: TensorType) -> bool:
-    """Whether broadcasting `second` against `first` leaves its shape as it is."""
+    """Tell whether broadcasting `second` against `first` leaves the shape of `first` as it is."""
     if (
         first.shape is None
         or second.static_shape is None
@@ -199,7 +203,10 @@ def _absorbs(first: TensorType, second: TensorType) -> bool:
 
 
 def _merge(declared: TensorType, found: TensorType) -> TensorType:
-    """What the file declares wins; inference fills the gaps where it agrees with the rest."""
+    """Combine a declared type with an inferred one.
+
+    What the file declares wins; inference fills the gaps where it agrees with the rest.
+    """
     shape = declared.shape
     if shape is None:
         shape = found.shape

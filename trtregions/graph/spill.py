@@ -20,7 +20,11 @@ _open_folders: list[Path] = []  # for readers, which may be on any thread
 
 @contextlib.contextmanager
 def spilling_beside(output: Path) -> Iterator[None]:
-    """The folder's name is fixed, so the next run clears what a power cut left."""
+    """Let `spill` store weights in a scratch folder beside `output` until the block ends.
+
+    The folder's name is fixed, so the next run clears what a power cut left. If `output` is a
+    stream, a temporary folder is used instead.
+    """
     beside = output.with_name(f".{output.name}.scratch").resolve()
     folder = Path(tempfile.mkdtemp(prefix="trtregions-")) if is_stream(output) else beside
     try:
@@ -38,11 +42,15 @@ def spilling_beside(output: Path) -> Iterator[None]:
 
 
 def is_spilling() -> bool:
+    """Tell whether the caller is inside a `spilling_beside` block."""
     return _folder.get() is not None
 
 
 def spill(data: bytes) -> str:
-    """Gives the location. Equal weights get equal names and times, so builds stay cached."""
+    """Store a weight in the scratch folder, and return its external-data location.
+
+    Equal weights get equal file names and times, so builds stay cached.
+    """
     folder, name = _folder.get(), hashlib.sha256(data).hexdigest()[:32] + _SUFFIX
     assert folder
     if not (folder / name).exists():
@@ -52,6 +60,7 @@ def spill(data: bytes) -> str:
 
 
 def spilled_file(location: str) -> Path | None:
+    """Return the file behind a location that `spill` gave, or None if there is none."""
     if not location.endswith(_SUFFIX) or Path(location).name != location:
         return None
     folders = filter(None, [_folder.get(), *_open_folders])

@@ -1,4 +1,4 @@
-"""The copy of a model that the compiler sees.
+"""Makes the copy of a model that the compiler sees.
 
 Its nodes and tensors have plain, unique names, because TensorRT writes names into its output
 unescaped and merges those that repeat.
@@ -30,7 +30,7 @@ _PARCEL_BYTES = 1 << 14
 
 
 class Parcel(NamedTuple):
-    """A model for another folder or machine, and the weights that are not there yet."""
+    """A serialized model for another folder or machine, and the weights that are not there yet."""
 
     model: bytes
     size: int
@@ -39,6 +39,11 @@ class Parcel(NamedTuple):
 
 
 class StagedModel:
+    """A renamed copy of a model, which can translate its plain names back to the user's.
+
+    Without `real_weights`, its large external tensors are replaced by made-up values.
+    """
+
     def __init__(self, graph: Graph, ranks: dict[str, int], real_weights: bool) -> None:
         self._graph = graph
         self._real_weights = real_weights
@@ -52,12 +57,16 @@ class StagedModel:
         self._user_tensors = list(self._tensors)
 
     def plain(self, tensor: str) -> str:
+        """Return a tensor's plain name, and assign one if it has none yet."""
         if tensor not in self._tensors:
             self._tensors[tensor] = f"QT{len(self._tensors)}T"
         return self._tensors[tensor]
 
     def fingerprint(self) -> str:
-        """Covers the graph, the scales and all other small tensors, and the data files' state."""
+        """Return a hash of the model for the build cache.
+
+        It covers the graph, the scales and all other small tensors, and the data files' state.
+        """
         digest = hashlib.sha256(self._serialized())
         if self._real_weights:
             for location in sorted({constants.extent(t).location for t in self._external}):
@@ -76,7 +85,10 @@ class StagedModel:
         return path, root or folder
 
     def parcel(self, placed: Mapping[bytes, Extent], file: str) -> Parcel:
-        """`placed` has the weights that are there already. The others will lie in `file`."""
+        """Move the large tensors to external data, and return what has to be sent for a build.
+
+        `placed` has the weights that are at the destination already. The others will lie in `file`.
+        """
         inside = [t for t in self._proto.graph.initializer if byte_size(t) > _PARCEL_BYTES]
         new, sources, size = dict[bytes, Extent](), [], 0
         for tensor in (*self._external, *(t for t in inside if t.HasField("raw_data"))):
@@ -91,7 +103,7 @@ class StagedModel:
         return Parcel(self._serialized(), size, chunks, new)
 
     def plain_names(self) -> tuple[dict[str, str], dict[str, str]]:
-        """Of the nodes and of the inputs, by the user's names."""
+        """Return the plain names of the nodes and of the inputs, each keyed by the user's name."""
         nodes = {node.name: f"QN{node.id}NN" for node in self._graph.nodes}
         return nodes, {name: self.plain(name) for name in self._graph.inputs}
 
@@ -109,6 +121,7 @@ class StagedModel:
         return content
 
     def to_user_names(self, text: str) -> str:
+        """Replace each plain name in `text` with the user's name."""
         return _PLAIN_NAME.sub(self._user_name, text)
 
     def in_user_names(self, error: TrtRegionsError) -> TrtRegionsError:
@@ -125,11 +138,15 @@ class StagedModel:
         return self._graph.producers.get(self._user_name(match))
 
     def owners(self, names: Iterable[str]) -> list[str]:
-        """The user's nodes. One inside an If or Loop stands for the node that owns it."""
+        """Return the names of the user's nodes that these plain names refer to.
+
+        A node inside an If or Loop stands for the node that owns it.
+        """
         found = map(_PLAIN_NAME.match, names)
         return list(dict.fromkeys(self._user_name(match) for match in found if match and match[1]))
 
     def translate(self, value: Any) -> Any:
+        """Return a JSON value with the user's names in all of its strings."""
         if isinstance(value, str):
             return self.to_user_names(value) if "Q" in value else value
         if isinstance(value, dict):
@@ -187,7 +204,7 @@ class StagedModel:
         return weights
 
     def _quantization_parameters(self) -> dict[str, int]:
-        """Tensors that are scales (1) or zero points (2)."""
+        """Map each scale to 1 and each zero point to 2, their positions among a Q's inputs."""
         positions = {}
         for node in self._graph.nodes:
             if node.op in ops.QDQ:
@@ -231,7 +248,10 @@ class StagedModel:
                 proto.output[:] = map(self.plain, list(proto.output))
 
     def _write_stand_ins(self, folder: Path) -> Path:
-        """Large weights are holes in a sparse file, which read as zeros and cost no time."""
+        """Write made-up values for the external tensors to one file in `folder`.
+
+        Large weights are holes in a sparse file, which read as zeros and cost no time.
+        """
         offset = 0
         with (folder / "stand-ins").open("wb") as file:
             for tensor in self._external:
@@ -250,7 +270,11 @@ def _aligned(length: int) -> int:
 
 
 def _stand_in(tensor: TensorProto) -> bytes:
-    """Positive, so that it can be a scale or a variance, and different for each tensor."""
+    """Return made-up content for a tensor: random for a float type, else zeros.
+
+    Floats are positive, so that they can be a scale or a variance. The tensor's offset in its data
+    file is the seed, so that the tensors of one file differ.
+    """
     if dtypes.FROM_ONNX.get(tensor.data_type) not in dtypes.FLOAT | {"fp8"}:
         return bytes(byte_size(tensor))
     rng = np.random.default_rng(constants.extent(tensor).offset)

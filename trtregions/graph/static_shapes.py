@@ -1,4 +1,4 @@
-"""The result's shape for common operators, where every operand's shape is known.
+"""Computes the output shape of common operators, where every operand's shape is known.
 
 ONNX gives the same answers, but takes longer for them than a whole search does.
 """
@@ -75,7 +75,10 @@ _SHAPES: dict[str, _Rule] = {
 
 
 def static_shape(node: Node, shapes: Sequence[Dims], values: Sequence[Array]) -> Dims | None:
-    """None leaves it to ONNX: another operator, an unusual form, or an empty or invalid result."""
+    """Return a node's output shape from its operands' shapes and its shape inputs' values.
+
+    None leaves it to ONNX: another operator, an unusual form, or an empty or invalid result.
+    """
     try:
         shape = tuple(map(int, _SHAPES[node.op](node, shapes, values)))
     except (ValueError, TypeError, LookupError, OverflowError, RuntimeError):

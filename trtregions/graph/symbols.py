@@ -1,4 +1,4 @@
-"""The names that a model gives its inputs' dynamic dimensions, such as `batch` or `past + 1`."""
+"""Reads and evaluates the names of dynamic input dimensions, such as `batch` or `past + 1`."""
 
 import ast
 import operator
@@ -18,7 +18,7 @@ _LONGEST = 200
 
 
 def input_symbols(graph: Graph) -> dict[str, list[str]]:
-    """For each input, one entry for each axis. It is empty where the axis is fixed or unnamed."""
+    """Return the symbol of each axis of each input. It is "" where the axis is fixed or unnamed."""
     return {
         value.name: [
             dim.dim_param if _NAME.search(dim.dim_param) else ""
@@ -30,12 +30,13 @@ def input_symbols(graph: Graph) -> dict[str, list[str]]:
 
 
 def parts_of(symbol: str) -> list[str]:
-    """The names in a formula. Anything else is one name."""
+    """Return the names in a formula. A symbol that is no formula counts as one name."""
     names = list(dict.fromkeys(_NAME.findall(symbol)))
     return names if size_of(symbol, dict.fromkeys(names, 1)) is not None else [symbol]
 
 
 def size_of(symbol: str, sizes: Mapping[str, int]) -> int | None:
+    """Evaluate a symbol or formula with the given sizes. Return None if that is not possible."""
     if symbol in sizes:
         return sizes[symbol]
     try:

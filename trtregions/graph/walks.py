@@ -11,7 +11,7 @@ _LARGEST_FILL = 1 << 20
 
 
 def origin(graph: Graph, tensor: str, through: frozenset[str]) -> Node | None:
-    """The nearest producer of `tensor` that is not one of `through`."""
+    """Return the nearest producer of `tensor` that is not one of `through`."""
     node = graph.producers.get(tensor)
     while node and node.op in through:
         node = graph.producers.get(node.input(0))
@@ -19,7 +19,7 @@ def origin(graph: Graph, tensor: str, through: frozenset[str]) -> Node | None:
 
 
 def destinations(graph: Graph, tensor: str, through: frozenset[str]) -> list[Node]:
-    """The nearest users of `tensor` that are not one of `through`."""
+    """Return the nearest users of `tensor` that are not one of `through`."""
     found: dict[int, Node] = {}
     pending = [tensor]
     while pending:
@@ -33,7 +33,10 @@ def destinations(graph: Graph, tensor: str, through: frozenset[str]) -> list[Nod
 
 
 def parameter(graph: Graph, node: Node, position: int) -> Array | None:
-    """A constant input, also where Identity or Cast nodes stand before it."""
+    """Return the value of a node's constant input, or None if it is not known.
+
+    It looks through Identity and Cast nodes, and evaluates a ConstantOfShape.
+    """
     tensor = node.input(position)
     while (source := graph.producers.get(tensor)) and source.op in ops.COPIES:
         tensor = source.input(0)
@@ -44,4 +47,5 @@ def parameter(graph: Graph, node: Node, position: int) -> Array | None:
 
 
 def ports_reading(graph: Graph, tensor: str) -> list[Port]:
+    """Return each node and input position that reads the values of `tensor`."""
     return [(n, i) for n in graph.users(tensor) for i, t in enumerate(n.inputs) if t == tensor]
