@@ -1,4 +1,4 @@
-"""Whether a target has a fused kernel for an attention block, and if not, why."""
+"""Decides whether a target has a fused kernel for an attention block, and if not, why."""
 
 from trtregions.graph import ops
 from trtregions.graph.attention import Attention
@@ -12,7 +12,10 @@ from trtregions.targets.target import Target
 
 
 def attention_obstacle(graph: Graph, block: Attention, target: Target) -> str | None:
-    """A key of the cause; None where a kernel fits, or where no source gives the limits."""
+    """Return a key for the cause that keeps an attention block from fusing.
+
+    It is None where a kernel fits, or where no source gives the limits.
+    """
     kind, head = float_type_on(target, attention_type(graph, block)), block.head_size(graph)
     if kind in ("mixed", "fp32"):
         return kind
@@ -41,7 +44,10 @@ def attention_limits(
 
 
 def fits_8_bits(graph: Graph, block: Attention, codes: Format, target: Target) -> bool | None:
-    """Whether a fused kernel of this type takes its sizes. None where either is unknown."""
+    """Tell whether a fused kernel of the format `codes` takes the block's sizes.
+
+    Return None where the kernel's limits or the block's sizes are unknown.
+    """
     limits = target.ask(facts.kernels_for(codes.dtype).attention)
     head, lengths = block.head_size(graph), block.lengths(graph)
     if not limits or not head or (limits.max_length and None in lengths):
@@ -50,7 +56,7 @@ def fits_8_bits(graph: Graph, block: Attention, codes: Format, target: Target) -
 
 
 def attention_type(graph: Graph, block: Attention) -> str | None:
-    """The type of the four operands: "mixed" where only one MatMul is quantized."""
+    """Return the type of the block's four operands: "mixed" where only one MatMul is quantized."""
     pairs = [pair_before(graph, matmul.input(i)) for matmul, i in block.operands]
     if all(pairs) and pairs[0]:
         return format_of(graph, pairs[0].dq).signed.dtype
@@ -60,13 +66,16 @@ def attention_type(graph: Graph, block: Attention) -> str | None:
 
 
 def is_shared(graph: Graph, block: Attention) -> bool:
-    """Whether something outside reads its scores or probabilities."""
+    """Tell whether something outside the block reads its scores or probabilities."""
     is_output = any(node.output in graph.outputs for node in block.nodes[:-1])
     return is_output or bool(other_readers(graph, block))
 
 
 def other_readers(graph: Graph, block: Attention) -> list[Node]:
-    """A guard against NaN fuses, so it is none."""
+    """Return the nodes outside the block that read its intermediate results.
+
+    A guard against NaN fuses, so it does not count.
+    """
     inside = {node.id for node in block.nodes}
     users = (user for node in block.nodes[:-1] for user in graph.users(node.output))
     return [user for user in users if user.id not in inside and user.op != "IsNaN"]

@@ -1,4 +1,4 @@
-"""Everything about a model's quantization that TensorRT's parser rejects, all at once."""
+"""Finds everything in a model's quantization that TensorRT's parser rejects, all at once."""
 
 from collections.abc import Iterator
 
@@ -31,6 +31,7 @@ def builds_anyway(code: str, cause: str) -> bool:
 
 
 def blockers(graph: Graph, target: Target) -> Iterator[Blocker]:
+    """Yield each Q/DQ node and operator that the target rejects or misreads, with the reason."""
     for node in graph.order:
         if node.op in ops.QDQ:
             yield from _qdq_blockers(graph, node, target)
@@ -56,29 +57,32 @@ def blockers(graph: Graph, target: Target) -> Iterator[Blocker]:
 
 
 def is_quantized(graph: Graph) -> bool:
-    """In any format, also one that TensorRT rejects."""
+    """Tell whether a model is quantized in any format, also one that TensorRT rejects."""
     kinds = ops.QDQ | ops.DYNAMIC_QUANTIZATION | ops.QOPERATOR
     return any(node.op in kinds or node.op.startswith("QLinear") for node in graph.nodes)
 
 
 def has_zero_point(graph: Graph, node: Node) -> bool:
+    """Tell whether a Q or DQ is known to have a zero point other than 0."""
     zero = parameter(graph, node, 2)
     return zero is not None and bool(zero.astype(np.float32).any())
 
 
 def is_quantized_scalar(graph: Graph, node: Node) -> bool:
+    """Tell whether a node dequantizes a stored constant of rank 0, other than an INT32 bias."""
     stored = graph.constants.tensors.get(node.input(0)) if node.op == "DequantizeLinear" else None
     return stored is not None and not stored.dims and format_of(graph, node) != INT32
 
 
 def can_be_folded(graph: Graph, node: Node) -> bool:
-    """Whether it dequantizes values that the file holds."""
+    """Tell whether a node dequantizes values that the file holds, with known parameters."""
     source = origin(graph, node.input(0), ops.COPIES)
     is_stored = source.op == "Constant" if source else node.id not in graph.varying
     return node.op == "DequantizeLinear" and is_stored and _has_parameters(graph, node)
 
 
 def can_be_symmetric(graph: Graph, node: Node) -> bool:
+    """Tell whether an INT8 or UINT8 Q or DQ can be rewritten to symmetric INT8."""
     if node.op not in ops.STANDARD_QDQ or node.attrs.get("block_size"):
         return False
     if format_of(graph, node).signed != INT8 or not _has_parameters(graph, node):
@@ -197,5 +201,6 @@ def _qdq_blockers(graph: Graph, node: Node, target: Target) -> Iterator[Blocker]
 
 
 def _is_too_early(kind: str, target: Target) -> bool:
+    """Tell whether the target's release is older than the first that has this type."""
     first = facts.FIRST_RELEASE.get(kind, (0, 0))
     return bool(target.compiler == "tensorrt" and target.release and target.release < first)

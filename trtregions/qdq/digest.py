@@ -1,4 +1,4 @@
-"""A fingerprint of where a model's Q/DQ nodes stand, to tell two placements of it apart."""
+"""Fingerprints where a model's Q/DQ nodes stand, to tell two placements of it apart."""
 
 import hashlib
 
@@ -9,7 +9,11 @@ from trtregions.qdq.pairs import scale_key, stored_type
 
 
 def placement_digest(graph: Graph) -> dict[str, str | None]:
-    """New values for the scales change nothing, as long as the same ones are equal."""
+    """Return one hash of how the Q/DQ nodes are wired, and one of which scales are equal.
+
+    New values for the scales change nothing, as long as the same ones are equal. The second hash is
+    None where a scale's value is unknown.
+    """
     nodes = sorted((node for node in graph.nodes if node.op in ops.QDQ), key=lambda n: n.output)
     wiring = [
         (

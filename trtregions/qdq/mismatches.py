@@ -1,4 +1,4 @@
-"""Types and sizes around a Q or DQ that do not fit together, so that the build fails."""
+"""Finds types and sizes around a Q or DQ that do not fit together, so that the build fails."""
 
 import math
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ _ONE_TYPE = "Give the values and their scale one type, as by converting the whol
 
 
 def mismatches(graph: Graph, node: Node) -> Iterator[Blocker]:
+    """Yield a blocker for each type or size around one Q or DQ that does not fit."""
     yield from _scale_count(graph, node)
     values, scale = graph.dtype(node.input(0)), graph.dtype(node.input(1))
     if node.op == "QuantizeLinear":
@@ -61,7 +62,10 @@ def _cast_between(graph: Graph, dq: Node) -> Iterator[Blocker]:
 
 
 def _joined_constant(graph: Graph, dq: Node) -> Iterator[Blocker]:
-    """A class token: the compiler fails to move a stored DQ and a rearranged one past a Concat."""
+    """Yield a blocker for a stored quantized constant, such as a class token, in a Concat.
+
+    The compiler fails to move a stored DQ and a rearranged one past a Concat.
+    """
     if dq.input(0) not in graph.constants:
         return
     for concat in (user for user in graph.users(dq.output) if user.op == "Concat"):
@@ -81,6 +85,7 @@ def _joined_constant(graph: Graph, dq: Node) -> Iterator[Blocker]:
 
 
 def _readers(graph: Graph, dq: Node) -> Iterator[Blocker]:
+    """Yield a blocker for each reader of a DQ whose other operands do not fit it."""
     kind, wide = _kind(graph, dq), graph.dtype(dq.output)
     for user in destinations(graph, dq.output, ops.VIEW | {"Transpose"}):
         if user.op in ops.CONV_MATMUL | ops.ARITHMETIC | {"Concat"}:
@@ -107,7 +112,7 @@ def _readers(graph: Graph, dq: Node) -> Iterator[Blocker]:
 
 
 def _clashing_partner(graph: Graph, dq: Node, user: Node) -> Node | None:
-    """A Q or DQ of another type that the compiler would merge with this one."""
+    """Return a Q or DQ of another type that the compiler would merge with this one."""
     kind = _kind(graph, dq)
     if user.op in ops.QUANTIZE:
         is_moved = user.input(0) != dq.output and is_per_tensor(graph, dq)

@@ -1,4 +1,4 @@
-"""The operators of a model that a target cannot build."""
+"""Finds the operators of a model that a target cannot build."""
 
 import functools
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ _RTX = Target("rtx")
 
 
 def operator_blockers(graph: Graph, node: Node, target: Target) -> Iterator[Blocker]:
+    """Yield a blocker if the target lacks this node's operator, or a kernel for it."""
     domain, named = graph.domain(node), f"{node.name} ({node.op})"
     if node.op in facts.PARSED_EXTRAS or node.op.startswith("TRT_"):
         return
@@ -51,6 +52,7 @@ def operator_blockers(graph: Graph, node: Node, target: Target) -> Iterator[Bloc
 
 
 def attention_head(graph: Graph, node: Node) -> int | None:
+    """Return the head size of an ONNX Attention node, or None if it is unknown."""
     shape = graph.shape(node.input(0)) or (None,)
     heads = node.attrs.get("q_num_heads", 1) if len(shape) == 3 else 1
     return shape[-1] and shape[-1] // max(heads, 1)
@@ -74,7 +76,10 @@ def _plugin(graph: Graph, node: Node, target: Target) -> Blocker:
 
 
 def _lacks_a_kernel(graph: Graph, node: Node) -> str | None:
-    """As TensorRT-RTX behaves. Classic TensorRT has the same kernel generator."""
+    """Return a phrase that says why an Attention node fails to build, or None if it builds.
+
+    This is how TensorRT-RTX behaves. Classic TensorRT has the same kernel generator.
+    """
     head, limits = attention_head(graph, node), _RTX.ask(facts.FLOAT_ATTENTION)
     is_decoding = (graph.shape(node.input(0)) or ())[-2:-1] == (1,)
     if is_decoding or (

@@ -1,4 +1,4 @@
-"""Valid Q/DQ nodes that a parser misreads, or that only some releases of it take."""
+"""Finds valid Q/DQ nodes that a parser misreads, or that only some releases of it take."""
 
 import math
 from collections.abc import Iterator
@@ -13,6 +13,8 @@ from trtregions.targets.target import Target
 
 
 class Blocker(NamedTuple):
+    """One reason why a node fails to build, or builds wrongly, and how to fix it."""
+
     code: str
     node: Node
     message: str
@@ -23,6 +25,7 @@ class Blocker(NamedTuple):
 
 
 def parser_limits(graph: Graph, node: Node, target: Target) -> Iterator[Blocker]:
+    """Yield a blocker for each limit of the target's parser that a Q or DQ runs into."""
     yield from _block_limits(graph, node, target)
     if node.op not in ops.STANDARD_QDQ:
         return

@@ -1,4 +1,4 @@
-"""What a target will make of each Conv and MatMul: its pairs, precision and obstacle."""
+"""Predicts the precision of each Conv and MatMul on a target, and why one stays in float."""
 
 import math
 from collections.abc import Iterator
@@ -23,6 +23,8 @@ _MAX_STEPS_BACK = 6
 
 
 class Expectation(NamedTuple):
+    """The precision that a target should give one operator, and the pairs that decide it."""
+
     pairs: list[Pair | None]  # of the two operands
     faults: list[str | None]  # what keeps each operand out of an 8-bit kernel
     precision: str | None
@@ -33,14 +35,17 @@ class Expectation(NamedTuple):
 
     @property
     def is_quantized(self) -> bool:
+        """Whether the operator has Q/DQ and should compute in 8 bits or fewer."""
         return any(self.pairs) and self.precision in dtypes.LOW_PRECISION
 
     @property
     def wants_8_bits(self) -> bool:
+        """Whether its Q/DQ asks for a quantized kernel, even if an obstacle prevents one."""
         return self.is_quantized or self.obstacle is not None
 
 
 def expect(graph: Graph, node: Node, target: Target) -> Expectation:
+    """Predict the precision in which the target runs a Conv, MatMul, Einsum or Attention."""
     through = ops.CARRIES_DQ if target.ask(facts.DQ_CROSSES_POOL) else ops.COMMUTING
     pairs = operand_pairs(graph, node, through)
     wide = float_type_on(target, graph.dtype(node.output))
@@ -77,18 +82,19 @@ def expect(graph: Graph, node: Node, target: Target) -> Expectation:
 
 
 def lacks_a_kernel(graph: Graph, node: Node, dtype: str, target: Target) -> bool:
-    """Whether quantizing this operator to `dtype` is known to be of no use."""
+    """Tell whether the target is known to have no kernel for this operator in `dtype`."""
     return any(answer is False for _, answer in _kernel_support(graph, node, dtype, target))
 
 
 def float_type_on(target: Target, dtype: str | None) -> str | None:
+    """Return the type in which a target runs `dtype`: FP16 for FP32, where that is allowed."""
     return "fp16" if dtype == "fp32" and target.allows_fp16 else dtype
 
 
 def _kernel_support(
     graph: Graph, node: Node, dtype: str, target: Target
 ) -> Iterator[tuple[str, bool | None]]:
-    """Each cause that could leave this convolution without a kernel, and whether it has one."""
+    """Yield each cause that could leave a convolution without a kernel, and whether it has one."""
     if node.op not in ops.CONV:
         return
     shape = graph.shape(node.input(1)) or ()
@@ -113,11 +119,12 @@ def _kernel_support(
 def operand_pairs(
     graph: Graph, node: Node, through: frozenset[str] = ops.COMMUTING
 ) -> list[Pair | None]:
+    """Return the Q/DQ pair, or None, ahead of each of a node's first two operands."""
     return [pair_before(graph, node.input(position), through) for position in (0, 1)]
 
 
 def output_axis(graph: Graph, node: Node, position: int = 1) -> int:
-    """The axis of an operand that survives into the result, where scales may vary."""
+    """Return the axis of an operand that survives into the result, where scales may vary."""
     if node.op in ops.CONV:
         return int(node.op == "ConvTranspose")
     if node.op == "Einsum":
@@ -128,7 +135,7 @@ def output_axis(graph: Graph, node: Node, position: int = 1) -> int:
 
 
 def _einsum_axes(graph: Graph, node: Node, position: int) -> list[int]:
-    """The axes of an operand that are not summed over."""
+    """Return the axes of an Einsum's operand that are not summed over."""
     operands, arrow, result = str(node.attrs.get("equation", "")).replace(" ", "").partition("->")
     terms = (*operands.split(","), "")
     kept = result if arrow else "".join(c for c in operands if operands.count(c) == 1)
@@ -138,7 +145,7 @@ def _einsum_axes(graph: Graph, node: Node, position: int) -> list[int]:
 
 
 def _scale_axis(graph: Graph, node: Node, position: int, dq: Node) -> int | None:
-    """The axis of the operand along which the DQ's scales run; None if it cannot be traced."""
+    """Return the operand's axis along which the DQ's scales run, or None if it cannot be traced."""
     rank = len(graph.shape(dq.output) or ())
     # A graph that was rebuilt from a log has neither attributes nor values.
     if not rank or ("axis" not in dq.attrs and parameter(graph, dq, 1) is None):
@@ -161,6 +168,7 @@ def _scale_axis(graph: Graph, node: Node, position: int, dq: Node) -> int | None
 def operand_fault(
     graph: Graph, node: Node, position: int, through: frozenset[str] = ops.COMMUTING
 ) -> str | None:
+    """Return a key for what keeps one operand out of an 8-bit kernel, or None if nothing does."""
     tensor = node.input(position)
     pair = pair_before(graph, tensor, through)
     if graph.is_activation(tensor):
@@ -179,7 +187,11 @@ def operand_fault(
 
 
 def misplaced_pair(graph: Graph, tensor: str) -> Pair | None:
-    """A pair that only elementwise nodes separate from `tensor`, and that serves nothing else."""
+    """Return a pair that stands a few operators too early to quantize `tensor`.
+
+    Only elementwise, layout or pooling nodes separate the two, and the pair serves no Conv or
+    MatMul.
+    """
     node = graph.producers.get(tensor)
     for _ in range(_MAX_STEPS_BACK):
         if node is None or node.op not in ops.POINTWISE | ops.COMMUTING | ops.POOL:
@@ -194,12 +206,13 @@ def misplaced_pair(graph: Graph, tensor: str) -> Pair | None:
 
 
 def feeds_conv_matmul(graph: Graph, dq: Node) -> bool:
+    """Tell whether a DQ reaches a Conv, MatMul or Einsum through nodes that it can move across."""
     users = destinations(graph, dq.output, ops.COMMUTING)
     return any(user.op in ops.HAS_8_BIT_KERNELS for user in users)
 
 
 def idle_quantizers(graph: Graph) -> list[Node]:
-    """The activation Qs that no Conv or MatMul reads, except on a CNN's skip connections."""
+    """Return the activation Qs that no Conv or MatMul reads, except on a CNN's skip connections."""
     found = []
     for q in graph.working_nodes(ops.QUANTIZE):
         dqs = dequantizers_of(graph, q)

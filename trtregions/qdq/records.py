@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Unit:
+    """A node unit, as in onnxruntime: an operator with the DQs before it and the Qs after it."""
+
     target: str
     op: str
     dq: tuple[str, ...]
@@ -15,6 +17,8 @@ class Unit:
 
 @dataclass(frozen=True)
 class OperatorCount:
+    """The number of nodes of one operator type that are quantized, and that are not."""
+
     op: str
     quantized: int  # between a DQ and a Q
     unquantized: int

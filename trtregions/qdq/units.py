@@ -1,4 +1,4 @@
-"""Node units and fake-quantized operators, from the graph alone."""
+"""Lists node units and counts fake-quantized operators, from the graph alone."""
 
 from collections import Counter
 
@@ -14,6 +14,7 @@ from trtregions.qdq.records import OperatorCount, Unit
 
 
 def node_units(graph: Graph) -> list[Unit]:
+    """Return a unit for each operator that reads at least one DQ."""
     units = []
     for node in _operators(graph):
         pairs = [pair_before(graph, tensor, ops.CAST) for tensor in node.inputs]
@@ -36,6 +37,7 @@ def node_units(graph: Graph) -> list[Unit]:
 
 
 def scheme(graph: Graph, dq: Node) -> str:
+    """Describe a DQ's type and granularity, as in "int8 per-channel"."""
     kind = stored_type(graph, dq) or "unknown"
     if block := dq.attrs.get("block_size"):
         is_nvfp4 = (kind, block) == (NVFP4.dtype, NVFP4.block_size)
@@ -44,6 +46,7 @@ def scheme(graph: Graph, dq: Node) -> str:
 
 
 def operator_counts(graph: Graph) -> list[OperatorCount]:
+    """Count the quantized and unquantized nodes of each operator type, the commonest first."""
     after_dq: set[int] = set()
     before_q: set[int] = set()
     for node in graph.order:
@@ -86,7 +89,10 @@ def _is_fed_by_dq(graph: Graph, node: Node) -> bool:
 
 
 def _redundant_activation(graph: Graph, node: Node) -> Node | None:
-    """onnxruntime's rule. With a zero point of 0, signed INT8 never makes a Relu redundant."""
+    """Return the Relu or Clip after `node` if the saturation of its Q already does that work.
+
+    This is onnxruntime's rule. With a zero point of 0, signed INT8 never makes a Relu redundant.
+    """
     clip = graph.sole_user(node.output)
     q = graph.sole_user(clip.output) if clip and clip.op in ("Relu", "Clip") else None
     if not clip or not q or q.op != "QuantizeLinear":
