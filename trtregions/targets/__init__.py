@@ -1,1 +1,1 @@
-"""What each compiler does on each GPU: facts as data, each with its source."""
+"""Holds what each compiler does on each GPU: facts as data, each with its source."""

@@ -1,4 +1,4 @@
-"""What the compilers parse, run in 8 bits and fuse. docs/targets.md is made from this file.
+"""Lists what the compilers parse, run in 8 bits and fuse. docs/targets.md is made from this file.
 
 An answer is for classic TensorRT unless it names another compiler. None means that no source says.
 """
@@ -54,10 +54,13 @@ _FP8_SMS = (89, 90, 120, 121)
 
 
 class AttentionLimits(NamedTuple):
+    """The head sizes and the longest sequence that a fused attention kernel takes."""
+
     heads: Collection[int]
     max_length: int | None = None
 
     def spell_heads(self) -> str:
+        """Return the head sizes in words, as in "16, 32 and 64" or "from 16 to 256"."""
         if isinstance(self.heads, range):
             steps = f" in steps of {self.heads.step}" if self.heads.step > 1 else ""
             return f"from {self.heads[0]} to {self.heads[-1]}{steps}"

@@ -1,4 +1,4 @@
-"""GPUs, by their published multiprocessor counts, boost clocks and memory bandwidths."""
+"""Lists GPUs with their published multiprocessor counts, boost clocks and memory bandwidths."""
 
 import re
 from typing import NamedTuple
@@ -21,6 +21,8 @@ JETSON_SMS = (53, 62, 72, 87, 110)
 
 
 class Gpu(NamedTuple):
+    """The figures of one GPU from which kernel times are estimated."""
+
     name: str
     sm: int
     multiprocessors: int
@@ -29,7 +31,7 @@ class Gpu(NamedTuple):
     is_geforce: bool = False
 
     def peak(self, precision: str | None, tensor_cores: bool = True) -> float:
-        """Operations per second. FP32 means TF32 where the GPU has it."""
+        """Return the peak operations per second. FP32 means TF32 where the GPU has it."""
         plain, half = _RATES[self.sm] if self.sm in _RATES else (_RATES[70][0], 0)
         factor = _AGAINST_FP16.get(precision or "", 0)
         if not tensor_cores or (precision == "fp32" and self.sm < _FIRST_SM_WITH_TF32):
@@ -84,6 +86,7 @@ SMS = tuple(_RATES)
 
 
 def gpu_named(text: str) -> Gpu:
+    """Return the GPU of this name, or raise InputError if there are no figures for it."""
     if gpu := recognized(text):
         return gpu
     raise InputError(
@@ -93,7 +96,10 @@ def gpu_named(text: str) -> Gpu:
 
 
 def recognized(text: str) -> Gpu | None:
-    """By our key or the driver's name, in any case. A memory size or form factor may follow."""
+    """Look a GPU up by our key or the driver's name, and return None if it is not listed.
+
+    Case does not matter, and a memory size or form factor may follow the name.
+    """
     words = re.split(r"[\s_-]+", text.lower())
     while words:
         if gpu := _BY_SPELLING.get(_squeezed("".join(words))):
@@ -104,10 +110,12 @@ def recognized(text: str) -> Gpu | None:
 
 
 def typical(sm: int) -> Gpu:
+    """Return the typical GPU of this compute capability, or of the nearest one that is listed."""
     return min(GPUS.values(), key=lambda gpu: abs(gpu.sm - sm))
 
 
 def _squeezed(text: str) -> str:
+    """Reduce a GPU's name to lower-case letters and digits, without brand words."""
     return _FILLER.sub("", text.lower())
 
 

@@ -1,4 +1,4 @@
-"""A compiler, a release and a GPU, and how to look up what is known about them."""
+"""Defines a target (a compiler, a release and a GPU), and how to look up facts about it."""
 
 from __future__ import annotations
 
@@ -29,16 +29,20 @@ class Fact(Generic[_T]):
         sms: Collection[int] | None = None,
         before: Release | None = None,
     ) -> Fact[_T]:
+        """Add an answer with its source and the targets that it holds for, and return this fact."""
         self.answers.append((value, source, Scope(compiler, sms, before)))
         return self
 
 
 class Scope(NamedTuple):
+    """The targets for which one answer holds. A field that is None sets no limit."""
+
     compiler: str | None
     sms: Collection[int] | None
     before: Release | None  # the first release for which the answer no longer holds
 
     def holds(self, target: Target) -> bool:
+        """Tell whether `target` lies within this scope."""
         is_early = bool(self.before and target.release and target.release < self.before)
         return (
             self.compiler in (None, target.compiler)
@@ -48,6 +52,8 @@ class Scope(NamedTuple):
 
 
 class Target(NamedTuple):
+    """The compiler, release and GPU that a model is built for."""
+
     compiler: str = "tensorrt"  # or rtx
     sm: int | None = None
     release: Release | None = None  # None stands for the newest
@@ -57,18 +63,20 @@ class Target(NamedTuple):
 
     @property
     def likely_gpu(self) -> Gpu:
+        """The named GPU, else the typical one of the compute capability."""
         return self.gpu or typical(self.sm or DEFAULT_SM)
 
     @property
     def release_name(self) -> str | None:
+        """The release as text, such as "10.3", or "10" where only the major one was given."""
         return ".".join(map(str, self.release)).removesuffix(".99") if self.release else None
 
     def ask(self, fact: Fact[_T]) -> _T | None:
-        """None where no source says."""
+        """Return a fact's answer for this target, or None where no source gives one."""
         return next((value for value, _, scope in fact.answers if scope.holds(self)), None)
 
 
 def release_of(version: str | None) -> Release | None:
-    """A major release alone stands for its last minor one."""
+    """Parse a version into (major, minor). A major release alone stands for its last minor one."""
     numbers = tuple(map(int, re.findall(r"[0-9]{1,4}", version or "")))
     return (*numbers, 99)[:2] if numbers else None
