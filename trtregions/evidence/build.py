@@ -75,7 +75,10 @@ def _build_despite(
     progress: Progress,
     explain: bool,
 ) -> EngineInfo:
-    """The engine without the operators that only RTX lacks. Anything else stays an error."""
+    """Recover from a failed build by leaving out the operators that only RTX lacks.
+
+    Any other failure is raised again, with its blockers and what else could be learned about it.
+    """
 
     def build_part(part: Graph) -> EngineInfo:
         own = dataclasses.replace(options, shapes={**options.shapes, **part.input_shapes})
@@ -104,7 +107,10 @@ def _build_despite(
 
 
 def require_buildable(graph: Graph, target: Target) -> None:
-    """For a command that needs a model that builds, where no compiler is there to refuse it."""
+    """Raise a BuildError with the blockers if the target would reject the model.
+
+    It serves a command that needs a model that builds, where no compiler is there to refuse it.
+    """
     if blocking := tuple(f for f in _blocking(graph, target) if not builds_anyway(f.code, f.cause)):
         error = BuildError("TensorRT would reject the model.")
         error.findings = blocking
@@ -125,10 +131,14 @@ def _blocking(graph: Graph, target: Target) -> tuple[Finding, ...]:
 
 
 def _has_fp32_remainder(graph: Graph) -> bool:
+    """Tell whether a model with activation Q/DQ has all its Conv and MatMul results in FP32."""
     layers = graph.working_nodes(ops.CONV_MATMUL)
     return graph.has_activation_qdq and {graph.dtype(n.output) for n in layers} == {"fp32"}
 
 
 def _lacks_a_type(graph: Graph, target: Target) -> bool:
-    """A stand-in that built the model may have types that the deployed target lacks."""
+    """Tell whether the model uses a quantized type that the target lacks.
+
+    A stand-in compiler that has the type may have built it all the same.
+    """
     return any(found.code == "unsupported-type" for found in _blocking(graph, target))

@@ -22,7 +22,7 @@ _MOST_ROUNDS = 6
 
 
 def unbuildable(graph: Graph, builder: Target, has_plugins: bool) -> list[Node]:
-    """The operators that this compiler is known to lack."""
+    """Return the nodes that the compiler `builder` is known not to build."""
     lacking = [
         blocker.node
         for node in graph.order
@@ -39,7 +39,11 @@ def unbuildable(graph: Graph, builder: Target, has_plugins: bool) -> list[Node]:
 def built_around(
     graph: Graph, nodes: Sequence[Node], build: Build, say: Progress
 ) -> EngineInfo | None:
-    """`graph` has its input sizes. None where nothing that multiplies can be built."""
+    """Build a model without `nodes`, and without further operators that the parser rejects.
+
+    `graph` must have its input sizes. Return None where no part with a Conv, MatMul, pool or Resize
+    can be built.
+    """
     left_out = {node.id: node for node in nodes}
     for _ in range(_MOST_ROUNDS):
         members = [n for n in graph.order if n.id in graph.working and n.id not in left_out]
@@ -69,6 +73,7 @@ def built_around(
 
 
 def named_nodes(graph: Graph, error: BuildError) -> list[Node]:
+    """Return the nodes that the parser's error message names."""
     names = _NAMED_NODE.findall(str(error))
     return [graph.by_name[name] for name in names if name in graph.by_name]
 
@@ -76,6 +81,7 @@ def named_nodes(graph: Graph, error: BuildError) -> list[Node]:
 def _result_shapes(
     graph: Graph, nodes: Sequence[Node]
 ) -> tuple[dict[str, tuple[int, ...]], list[str]]:
+    """Find shapes for these nodes' results of unknown size, with notes on how they were found."""
     unknown = {t: n for n in nodes for t in n.outputs if t and graph.size(t) is None}
     if not any(graph.consumers(tensor) for tensor in unknown):
         return {}, []

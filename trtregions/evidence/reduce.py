@@ -20,7 +20,10 @@ _REDUCING_SECONDS, _MOST_SINGLES = 180, 12
 def describe_smallest_failure(
     graph: Graph, error: BuildError, build: Build, say: Progress, keep: bool
 ) -> str:
-    """Names the fewest nodes that fail in the same way. With `keep`, it saves them as a model."""
+    """Return text that names the fewest nodes that fail in the same way, or "" if none are found.
+
+    With `keep`, it also saves them as a model.
+    """
     say("looking for the node that fails")
     nodes = _Reducer(graph, error, build).reduced()
     part = part_of(graph, nodes) if nodes else None
@@ -44,7 +47,11 @@ class _Reducer:
         self._deadline = time.monotonic() + _REDUCING_SECONDS
 
     def reduced(self) -> list[Node]:
-        """The shortest failing beginning, then its shortest failing end, then single nodes."""
+        """Return the few nodes that still fail, or none if a large model cannot be reduced.
+
+        It finds the shortest failing prefix, then that one's shortest failing suffix, and then
+        drops single nodes.
+        """
         graph = self._graph
         every = nodes = [n for n in graph.order if n.id in graph.working and n.id in graph.live]
         nodes = self._shortest(lambda size: every[:size], len(every))
@@ -73,6 +80,6 @@ class _Reducer:
 
 
 def _gist(error: BuildError) -> str:
-    """What stays the same when the graph around a failure changes."""
+    """Return the part of an error that stays the same when the graph around the failure changes."""
     signs = r"CHECK\w*\(.*?\) failed", r"\[\w+\.\w+:\d+", r"crashed \(.*?\)", r"Error Code \d+"
     return next((found[0] for sign in signs if (found := re.search(sign, str(error)))), "")

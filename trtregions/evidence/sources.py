@@ -37,6 +37,7 @@ class Engines(NamedTuple):
 
     @classmethod
     def of(cls, built: Attribution) -> "Engines":
+        """Pair a built engine with the one that the deployed compiler would build."""
         return cls(built, as_deployed(built))
 
 
@@ -61,6 +62,7 @@ def engines_for(
 
 
 def read_recording(source: Recording) -> EngineInfo:
+    """Read a recording's layer info, with the times from its profile if it has one."""
     engine = read_layer_info(source.layer_info, source.build, source.opt_profile)
     return with_profile(engine, source.profile) if source.profile else engine
 
