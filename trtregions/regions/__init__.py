@@ -1,1 +1,1 @@
-"""Regions, and the searches that find them."""
+"""Defines regions, and the searches that find them."""

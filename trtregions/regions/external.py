@@ -14,7 +14,10 @@ RegionsLike = PathLike | Sequence[Sequence[str]]
 
 
 def external_regions(graph: Graph, source: RegionsLike) -> list[Region]:
-    """The regions may overlap, and need not cover the graph."""
+    """Read regions from a JSON file or from lists of node names.
+
+    The regions may overlap, and need not cover the graph.
+    """
     label, data = "The regions", source
     if isinstance(source, str | os.PathLike):
         label = str(source)

@@ -1,4 +1,4 @@
-"""A region, and how a search's groups become regions."""
+"""Defines a region, and turns a search's groups of nodes into regions."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +11,8 @@ from trtregions.regions.patterns import Signatures
 
 
 class Region(NamedTuple):
+    """A set of nodes that a search put together: a leaf, or a composite of several leaves."""
+
     id: int
     kind: str  # "leaf" or "composite"
     parent: int | None
@@ -22,6 +24,7 @@ class Region(NamedTuple):
 
 
 def leaves(regions: Iterable[Region]) -> list[Region]:
+    """Return the regions that are not composites."""
     return [region for region in regions if region.kind == "leaf"]
 
 
@@ -31,7 +34,10 @@ def make_regions(
     composite_of: Mapping[int, int] | None = None,
     rules: Mapping[int, tuple[str, ...]] | None = None,
 ) -> list[Region]:
-    """One leaf for each group. Both mappings are keyed by a group's position."""
+    """Make a leaf of each group of node ids, and a composite for leaves that share one.
+
+    Both mappings are keyed by a group's position.
+    """
     families: dict[tuple[bool, int], list[int]] = defaultdict(list)
     for index in range(len(groups)):
         composite = (composite_of or {}).get(index)
@@ -60,7 +66,7 @@ def make_regions(
 
 
 def boundary(graph: Graph, nodes: Sequence[Node]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The activations that enter these nodes, and the tensors that leave them."""
+    """Return the activations that enter these nodes, and the tensors that leave them."""
     inside = {node.id for node in nodes}
     written = dict.fromkeys(tensor for node in nodes for tensor in node.outputs if tensor)
     read = dict.fromkeys(tensor for node in nodes for tensor in node.reads)

@@ -10,7 +10,7 @@ SEARCHES = ("structural", "fusion")
 
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions:
-    """How to find regions. `None` leaves the choice to the function that takes these."""
+    """The options of a region search. `None` leaves the choice to the function that takes them."""
 
     search: str | None = None
     rules: str | None = None

@@ -25,6 +25,7 @@ class Partition:
                 self._after[source].add(node)
 
     def find(self, node: int) -> int:
+        """Return the id that represents a node's group."""
         parent = self._parent
         while parent[node] != node:
             parent[node] = parent[parent[node]]
@@ -60,7 +61,7 @@ class Partition:
             self._before[b].add(border)
 
     def groups(self) -> list[list[int]]:
-        """The groups in an order that their dependencies allow, as near the file's as can be."""
+        """Return the groups in dependency order, as near to the file's order as can be."""
         members: dict[int, list[int]] = {}
         for node in self._parent:
             members.setdefault(self.find(node), []).append(node)

@@ -1,4 +1,4 @@
-"""Pattern signatures: equal for node sets with the same operators, attributes and wiring."""
+"""Computes signatures that are equal for node sets with equal operators, attributes and wiring."""
 
 import hashlib
 from collections.abc import Hashable, Iterable
@@ -9,14 +9,17 @@ from trtregions.graph.node import Node
 
 
 class Signatures:
-    """Names, shapes, weights and the order of nodes in the file do not count."""
+    """A maker of pattern signatures for the node sets of one graph.
+
+    Names, shapes, weights and the order of nodes in the file do not count.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._digests: dict[Hashable, str] = {}
 
     def of(self, nodes: Iterable[Node]) -> str:
-        """`nodes` is in dependency order."""
+        """Return the signature of `nodes`, which must be in dependency order."""
         inside: dict[str, str] = {}
         parts = []
         for node in nodes:

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class NodeInfo:
+    """A node's name and operator type."""
+
     name: str
     op: str
 
 
 @dataclass(frozen=True)
 class RegionInfo:
+    """A leaf or composite region, with its nodes and tensors by name."""
+
     id: int
     kind: str
     parent: int | None
@@ -25,7 +29,7 @@ class RegionInfo:
 
 @dataclass(frozen=True)
 class RegionSummary:
-    """Of the regions that the terminal shows."""
+    """Counts and sizes of the regions that the terminal shows."""
 
     leaves: int
     composites: int

@@ -9,7 +9,7 @@ from trtregions.targets.target import Target
 def find_regions(
     graph: Graph, options: SearchOptions | None, default: str, target: Target | None = None
 ) -> tuple[list[Region], str, str | None]:
-    """The regions, the search that found them, and its rule set."""
+    """Run a region search, and return the regions, the search's name and its rule set."""
     options = options or SearchOptions()
     method = options.search or ("fusion" if options.rules else default)
     if method == "structural":

@@ -1,4 +1,4 @@
-"""The graph as the searches see it: working nodes only, with Q/DQ looked through."""
+"""Reduces a graph to what the searches see: working nodes only, with Q/DQ looked through."""
 
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
@@ -10,6 +10,8 @@ _MAX_SOURCES = 64
 
 
 class Skeleton:
+    """The nodes that compute on activations and their edges, without Q/DQ and the Casts at it."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.nodes: list[Node] = []
@@ -22,12 +24,12 @@ class Skeleton:
         self._trace()
 
     def source(self, tensor: str) -> Node | None:
-        """The skeleton node whose values `tensor` holds."""
+        """Return the skeleton node whose values `tensor` holds."""
         found = self._source.get(tensor)
         return found[0] if found else None
 
     def is_quantized(self, tensor: str) -> bool:
-        """Whether a Q/DQ pair lies between `tensor` and its source."""
+        """Tell whether a Q/DQ pair lies between `tensor` and its source."""
         found = self._source.get(tensor)
         return bool(found and found[1])
 

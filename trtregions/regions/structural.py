@@ -1,4 +1,4 @@
-"""The structural search: chains and rejoining branches, refined into a hierarchy."""
+"""Runs the structural search: chains and rejoining branches, refined into a hierarchy."""
 
 import heapq
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,7 @@ _NODES_PER_BRANCH_STEP = 8
 
 
 def structural_search(graph: Graph, max_sequence_size: int, max_steps: int) -> list[Region]:
+    """Return chains and rejoining branches as regions. A large one becomes a composite."""
     skeleton = Skeleton(graph)
     partition = Partition(skeleton)
     block_of: dict[int, int] = {}
@@ -63,7 +64,7 @@ def _gather(
 
 
 def _rejoining(skeleton: Skeleton, fork: Node, max_steps: int, free: set[int]) -> list[Node]:
-    """The nodes after `fork`, up to the one where all its branches meet again."""
+    """Return the nodes after `fork`, up to the one where all its branches meet again."""
     rank = skeleton.graph.rank
     starts = skeleton.children[fork.id]
     if len(starts) < 2:

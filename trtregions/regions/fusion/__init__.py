@@ -1,1 +1,1 @@
-"""The fusion search: predicts TensorRT's kernels from the graph alone."""
+"""Predicts TensorRT's kernels from the graph alone. This is the fusion search."""

@@ -1,6 +1,7 @@
-"""What bounds a generated kernel. Each condition looks at one edge: a producer and its reader.
+"""Decides where a generated kernel ends.
 
-A kernel can go on after a reduction only while each block of threads holds whole rows of it.
+Each condition looks at one edge: a producer and its reader. A kernel can go on after a reduction
+only while each block of threads holds whole rows of it.
 """
 
 import math
@@ -17,7 +18,10 @@ _TWO_STEPS = ops.NORM | {"ReduceL2"}
 
 
 def onward_from(state: State, node: Node) -> Onward:
-    """The node and all that follows it in its kernel, once its readers are settled."""
+    """Return the traits of a node and of all that follows it in its kernel.
+
+    The node's readers must be settled first.
+    """
     find, children = state.partition.find, state.children(node)
     found: set[object] = set()
     for child in children:
@@ -35,6 +39,7 @@ def onward_from(state: State, node: Node) -> Onward:
 
 
 def ends_a_reduction(state: State, match: Match) -> bool:
+    """Tell whether a reduction at either end of this edge forces a new kernel there."""
     producer, reader = match
     if producer.op in ("HardSwish", *ops.RESIZE) and reader.op in _REDUCES:
         return True  # These are not written out as arithmetic that a reduction can read through.
@@ -46,7 +51,10 @@ def ends_a_reduction(state: State, match: Match) -> bool:
 
 
 def samples_twice(state: State, match: Match) -> bool:
-    """A kernel holds one Resize, and ends at a GridSample."""
+    """Tell whether this edge follows a GridSample, or would put two Resizes into one kernel.
+
+    A kernel holds one Resize, and ends at a GridSample.
+    """
     producer, reader = match
     own = producer.id if producer.op in ops.RESIZE else _resize_before(state, producer)
     others = (trait for trait in state.onward[reader.id] if isinstance(trait, int))
@@ -54,7 +62,7 @@ def samples_twice(state: State, match: Match) -> bool:
 
 
 def _reduces(graph: Graph, node: Node) -> bool:
-    """Up to four values are unrolled into elementwise work."""
+    """Tell whether a node runs as a reduction. Up to four values unroll into elementwise work."""
     if node.op not in _REDUCES:
         return False
     shape = graph.shape(node.input(0))
@@ -62,7 +70,10 @@ def _reduces(graph: Graph, node: Node) -> bool:
 
 
 def _has_two_steps(state: State, node: Node) -> bool:
-    """A Softmax leaves its division to a later reduction, and otherwise finishes it."""
+    """Tell whether a node splits into a reduction and elementwise work for the next kernel.
+
+    A Softmax leaves its division to a later reduction, and otherwise finishes it.
+    """
     if node.op not in ops.SOFTMAX:
         return node.op in _TWO_STEPS
     later = (trait for child in state.children(node) for trait in state.onward.get(child.id, ()))
@@ -70,7 +81,7 @@ def _has_two_steps(state: State, node: Node) -> bool:
 
 
 def _keeps_rows(state: State, reduction: Node, start: Node) -> bool:
-    """Whether it reduces the axis that is innermost in memory, and nothing later reorders that."""
+    """Tell whether `reduction` runs along the innermost axis in memory, and nothing reorders it."""
     axes, onward = _axes(state.graph, reduction), state.onward[start.id]
     if "reorders" in onward or any(isinstance(t, tuple) and t != axes for t in onward):
         return False
@@ -78,7 +89,7 @@ def _keeps_rows(state: State, reduction: Node, start: Node) -> bool:
 
 
 def _axes(graph: Graph, node: Node) -> tuple[int, ...]:
-    """Those that it reduces, with the last as -1."""
+    """Return the axes that a node reduces, with the last as -1."""
     before, after = graph.shape(node.input(0)), graph.shape(node.output)
     if not before or after is None or node.op in ops.NORM:
         return (-1,)
@@ -92,7 +103,7 @@ def _axes(graph: Graph, node: Node) -> tuple[int, ...]:
 
 
 def _is_free(graph: Graph, node: Node, readers: list[Node]) -> bool:
-    """A Transpose that moves only axes of size 1, or swaps the last two for a MatMul."""
+    """Tell whether a Transpose moves only axes of size 1, or swaps the last two for a MatMul."""
     order, shape = node.attrs.get("perm", ()), graph.shape(node.input(0)) or ()
     moved = [axis for axis in order if shape[axis : axis + 1] != (1,)]
     is_swap = node.op == "Transpose" and order[:-2] == tuple(range(len(order) - 2))

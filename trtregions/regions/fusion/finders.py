@@ -1,4 +1,4 @@
-"""The shapes of subgraph that rules propose. None of them reads a name."""
+"""Finds the subgraphs that fusion rules propose as kernels. No finder reads a name."""
 
 import itertools
 from collections import defaultdict
@@ -18,11 +18,12 @@ _CUTS = ops.names("Slice Split")
 
 
 def single(kinds: frozenset[str]) -> Finder:
+    """Return a finder of each node of `kinds` that is in no kernel yet."""
     return lambda state: ((n,) for n in state.skeleton.nodes if n.op in kinds and state.is_alone(n))
 
 
 def slices(producers: frozenset[str]) -> Finder:
-    """A node that a generated kernel can take, and the Slices of its result."""
+    """Return a finder of a node that a generated kernel can take, with the Slices of its result."""
 
     def find(state: State) -> Iterator[Match]:
         for node in state.skeleton.nodes:
@@ -34,7 +35,10 @@ def slices(producers: frozenset[str]) -> Finder:
 
 
 def sweep(kinds: frozenset[str]) -> Finder:
-    """Each edge between open nodes, from the outputs back, so that what follows it is settled."""
+    """Return a finder of each edge between nodes that a generated kernel can still take.
+
+    It goes from the outputs back, so that what follows an edge is settled first.
+    """
 
     def find(state: State) -> Iterator[Match]:
         for node in reversed(state.skeleton.nodes):
@@ -49,7 +53,10 @@ def sweep(kinds: frozenset[str]) -> Finder:
 
 
 def prologues(anchors: frozenset[str], kinds: frozenset[str]) -> Finder:
-    """An anchor, and a lone node that feeds nothing else, with the views between them."""
+    """Return a finder of an anchor and a node of `kinds` before it, with the views between them.
+
+    That node is in no kernel yet, and feeds nothing else.
+    """
 
     def find(state: State) -> Iterator[Match]:
         for node in state.skeleton.nodes:
@@ -72,7 +79,7 @@ def epilogues(
     forks: bool = False,
     priority: Callable[[Graph, Node], tuple[int, ...]] = lambda graph, node: (),
 ) -> Finder:
-    """An anchor, and the longest run of `kinds` after it that leaves one result.
+    """Return a finder of an anchor and the longest run of `kinds` after it with one result.
 
     It ends where one of `stops` holds. With `forks`, it may also write a skip on its way. Where two
     anchors reach one Add, the lower `priority` wins, and then the later anchor.
@@ -88,7 +95,7 @@ def epilogues(
 
 
 def siblings(kinds: frozenset[str], *, most: int = 64, same_epilogue: bool = False) -> Finder:
-    """Operators that read one tensor, quantized alike, each with weights of its own."""
+    """Return a finder of operators that read one tensor, quantized alike, each with own weights."""
 
     def find(state: State) -> Iterator[Match]:
         graph = state.graph
@@ -114,6 +121,7 @@ def siblings(kinds: frozenset[str], *, most: int = 64, same_epilogue: bool = Fal
 
 
 def attention(state: State) -> Iterator[Match]:
+    """Yield each attention block that has a fused kernel and whose inner results stay inside."""
     for block in attention_blocks(state.graph):
         nodes = _members(state, block)
         inside = {node.id for node in nodes}
@@ -125,7 +133,7 @@ def attention(state: State) -> Iterator[Match]:
 
 
 def decoding_attention(state: State) -> Iterator[Match]:
-    """Attention for one new token, with the work on its query, keys and values."""
+    """Yield each attention block for one new token, with the work on its query, keys and values."""
     for block in attention_blocks(graph := state.graph):
         is_capped = any(node.op == "Tanh" for node in block.before)
         if block.lengths(graph)[0] != 1 or is_capped or _converts(graph, block.before):
@@ -141,7 +149,10 @@ def decoding_attention(state: State) -> Iterator[Match]:
 
 
 def _operand_work(state: State, last: Node | None) -> list[Node]:
-    """A rotation stays outside where its result is repeated for several heads, or strided."""
+    """Return the elementwise and layout nodes, up to `last`, that fuse into decoding attention.
+
+    A rotation stays outside where its result is repeated for several heads, or strided.
+    """
     found = _upstream(state, last, ops.MOVES | (ops.ELEMENTWISE - ops.ACTIVATION))
     is_apart = any(n.op == "Neg" for n in found) and any(_scatters(state.graph, n) for n in found)
     return _upstream(state, last, ops.MOVES - {"Expand", "Slice"}) if is_apart else found
@@ -152,7 +163,10 @@ def _converts(graph: Graph, nodes: Iterable[Node]) -> bool:
 
 
 def _members(state: State, block: Attention) -> list[Node]:
-    """PyTorch guards the Softmax with IsNaN and Where, which the kernel fuses too."""
+    """Return the nodes of an attention block's kernel in order, without Q/DQ.
+
+    PyTorch guards the Softmax with IsNaN and Where, which the kernel fuses too.
+    """
     guards = [child for child in state.children(block.softmax) if child.op == "IsNaN"]
     nodes = [node for node in block.nodes if node.id in state.skeleton.parents]
     return sorted(nodes + guards, key=lambda node: state.graph.rank[node.id])
@@ -166,6 +180,7 @@ def _upstream(state: State, last: Node | None, kinds: frozenset[str]) -> list[No
 
 
 def _scatters(graph: Graph, node: Node) -> bool:
+    """Tell whether a node is an Expand or a strided Slice."""
     steps = graph.constants.value(node.input(4)) if node.op == "Slice" else None
     return node.op == "Expand" or (steps is not None and bool((steps != 1).any()))
 
@@ -185,6 +200,10 @@ def _fused_after(state: State, node: Node) -> tuple[str, ...]:
 def _closed_run(
     state: State, anchor: Node, kinds: frozenset[str], stops: Sequence[Condition], forks: bool
 ) -> list[Node]:
+    """Return the anchor and its longest epilogue from which only the last result leaves.
+
+    With `forks`, a skip may leave it too.
+    """
     rank, run, closed = state.graph.rank, [anchor], 1
     waiting: dict[int, Node] = {}
     while len(run) <= _MAX_EPILOGUE and run[-1].id not in state.skeleton.graph_outputs:
@@ -206,7 +225,10 @@ def _closed_run(
 
 
 def _fits(state: State, run: Match) -> bool:
-    """An epilogue works in registers, and only adds or multiplies a tensor of its own size."""
+    """Tell whether the last node of `run` can be part of the anchor's epilogue.
+
+    An epilogue works in registers, and only adds or multiplies a tensor of its own size.
+    """
     graph, node = state.graph, run[-1]
     size = graph.size(node.output) or 0
     for tensor in graph.activations(node):

@@ -1,6 +1,7 @@
-"""The rule tables. Rules run in order, and an earlier rule's kernel is closed to later ones.
+"""Lists the fusion rules of each compiler.
 
-Evidence "probe" is the small graph of that rule's name in tests/regions/test_rtx_rules.py.
+Rules run in order, and an earlier rule's kernel is closed to later ones. Evidence "probe" is the
+small graph of that rule's name in tests/regions/test_rtx_rules.py.
 """
 
 from trtregions.graph import ops
@@ -34,7 +35,10 @@ def _smallest_first(graph: Graph, conv: Node) -> tuple[int, int]:
 
 
 def _first_if_scaled(graph: Graph, conv: Node) -> tuple[int, ...]:
-    """The earlier of two convolutions gets their Mul, and one with a scale gets their Add."""
+    """Return the sort key that decides which of two convolutions gets a shared node.
+
+    The earlier of the two gets their Mul, and one with a scale gets their Add.
+    """
     user = graph.sole_user(conv.output)
     if user and user.op in ops.ACTIVATION:
         user = graph.sole_user(user.output)
@@ -42,7 +46,7 @@ def _first_if_scaled(graph: Graph, conv: Node) -> tuple[int, ...]:
 
 
 def _generated(kinds: frozenset[str], evidence: str) -> list[Rule]:
-    """What both compilers leave to their kernel generator."""
+    """Return the rules for what both compilers leave to their kernel generator."""
     kinds |= ops.ELEMENTWISE | ops.MOVES | ops.ROW_REDUCTIONS
     reason = "The kernel that computes a tensor also writes its slices."
     return [

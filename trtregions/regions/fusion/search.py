@@ -8,6 +8,7 @@ from trtregions.targets.target import Target
 
 
 def fused(graph: Graph, target: Target) -> State:
+    """Apply the target's fusion rules in order, and return the state that holds the kernels."""
     state = State(graph, target)
     for rule in RULE_SETS[target.compiler]:
         state.apply(rule)
@@ -15,6 +16,7 @@ def fused(graph: Graph, target: Target) -> State:
 
 
 def fusion_search(graph: Graph, target: Target) -> list[Region]:
+    """Return one region for each kernel that the target's rules predict."""
     state = fused(graph, target)
     groups = state.partition.groups()
     rules = {

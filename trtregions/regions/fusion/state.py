@@ -1,4 +1,4 @@
-"""What a rule is, and what it may look at while the search runs."""
+"""Defines a fusion rule, and the state that it may look at while the search runs."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -18,6 +18,8 @@ Condition = Callable[["State", Match], bool]
 
 
 class Rule(NamedTuple):
+    """One fusion rule: which nodes it proposes for a kernel, on what conditions, and why."""
+
     name: str
     reason: str
     evidence: str
@@ -29,7 +31,7 @@ class Rule(NamedTuple):
 
 
 class State:
-    """The kernels so far."""
+    """The kernels that the fusion search has formed so far."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self.graph, self.target = graph, target
@@ -39,20 +41,23 @@ class State:
         self.formed_by: dict[int, list[Rule]] = {}
 
     def is_alone(self, node: Node) -> bool:
+        """Tell whether no rule has put this node into a kernel yet."""
         return node.id not in self.formed_by
 
     def is_open(self, node: Node) -> bool:
-        """Whether a generated kernel can still take this node."""
+        """Tell whether a generated kernel can still take this node."""
         return all(rule.generated for rule in self.formed_by.get(node.id, ()))
 
     def parents(self, node: Node) -> list[Node]:
+        """Return the nodes whose results this node reads, looking through Q/DQ."""
         return self.skeleton.parents[node.id]
 
     def children(self, node: Node) -> list[Node]:
+        """Return the nodes that read this node's results, looking through Q/DQ."""
         return self.skeleton.children[node.id]
 
     def users(self, node: Node, through: frozenset[str]) -> list[Node]:
-        """The nearest children that are not one of `through`, a few steps away at most."""
+        """Return the nearest children that are not one of `through`, a few steps away at most."""
         found, layer = [], self.children(node)
         for _ in range(6):
             found += [child for child in layer if child.op not in through]
@@ -61,7 +66,10 @@ class State:
         return found
 
     def apply(self, rule: Rule) -> None:
-        """The one merging algorithm. The partition refuses a merge that would make a cycle."""
+        """Merge each match of a rule that meets its conditions into one kernel.
+
+        This is the only merging algorithm. The partition refuses a merge that would make a cycle.
+        """
         for match in rule.find(self):
             if not all(condition(self, match) for condition in rule.when):
                 continue
