@@ -1,1 +1,1 @@
-"""Attribution of layers to nodes, and the score."""
+"""Attributes an engine's layers to a graph's nodes, and scores regions against them."""

@@ -1,4 +1,4 @@
-"""Gives every node a fate and, where it ran, one home kernel."""
+"""Works out what became of every node (its fate) and, if it ran, in which kernel (its home)."""
 
 from collections import defaultdict
 
@@ -16,7 +16,10 @@ from trtregions.targets.target import Target
 
 
 def attribute(graph: Graph, engine: EngineInfo, target: Target) -> Attribution:
-    """Raises InputError where recorded layers belong to another model."""
+    """Match an engine's kernels to the nodes of its graph.
+
+    Raise InputError where recorded layers belong to another model.
+    """
     index, kernels = NameIndex(graph), kernels_of(engine)
     layers = [kernel.layer for kernel in kernels]
     readings = list(map(index.read, layers))
@@ -53,6 +56,7 @@ def attribute(graph: Graph, engine: EngineInfo, target: Target) -> Attribution:
 
 
 def _home(node: Node, candidates: list[int], layers: list[Layer]) -> int:
+    """Choose the kernel that really computes a node, among those that name it."""
     if len(candidates) == 1:
         return candidates[0]
     if node.op in ops.HAS_8_BIT_KERNELS:

@@ -1,4 +1,4 @@
-"""The result of attribution: which nodes each kernel holds, and what became of each node."""
+"""Defines the result of attribution: each kernel's nodes, and what became of each node."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,6 +18,12 @@ from trtregions.targets.target import Target
 
 @dataclass(frozen=True)
 class Attribution:
+    """An engine's kernels, matched to the nodes of its graph.
+
+    A node's home is the id of the kernel that computes it. Its fate is one of kernel, inferred,
+    folded, free, opaque, unbuilt and unknown, which `report.glossary.FATES` explains.
+    """
+
     graph: Graph
     engine: EngineInfo
     kernels: Sequence[Kernel]
@@ -27,49 +33,60 @@ class Attribution:
 
     @cached_property
     def built_by(self) -> Target:
+        """The target that built the engine, which may stand in for the deployed one."""
         return self.engine.evidence.built_by
 
     def target_of(self, node: Node) -> Target:
-        """Whose rules made its kernel. An engine can hold predicted and real kernels."""
+        """Return the target whose rules made a node's kernel.
+
+        An engine can hold both predicted and real kernels.
+        """
         kernel = self.kernel_of(node)
         return self.target if kernel and kernel.layer.is_predicted else self.built_by
 
     def expected(self, node: Node) -> Expectation:
+        """Return what the Q/DQ around a node should make of it, on its kernel's target."""
         return expect(self.graph, node, self.target_of(node))
 
     def weight_only(self, node: Node) -> str | None:
+        """Return the type of the quantized weights of a weight-only Conv or MatMul, else None."""
         in_float = node.op in ops.CONV_MATMUL and not self.is_low_precision(node)
         return self.expected(node).weight_only if in_float else None
 
     def kernel_of(self, node: Node) -> Kernel | None:
+        """Return the kernel that computes a node, or None if it has none that is known."""
         home = self.homes[node.id]
         return None if home is None else self.kernels[home]
 
     def precision_of(self, node: Node) -> str | None:
+        """Return the type that a node's kernel computes in, or None if that is unknown."""
         kernel = self.kernel_of(node)
         return kernel.precision if kernel else None
 
     def fate_of(self, node: Node) -> NodeFate:
+        """Describe what became of a node, for a result."""
         placed = self.fates[node.id], self.homes[node.id], self.precision_of(node)
         return NodeFate(node.name, node.op, *placed, self.weight_only(node))
 
     def is_low_precision(self, node: Node) -> bool:
+        """Tell whether a node's kernel computes in 8 bits or fewer."""
         return self.precision_of(node) in dtypes.LOW_PRECISION
 
     def members(self, kernel: Kernel) -> list[Node]:
+        """Return the nodes that a kernel computes, in dependency order."""
         return [self.graph.nodes[i] for i in kernel.nodes]
 
     def kernels_touching(self, node: Node) -> list[Kernel]:
-        """Its home, and every other kernel that names it."""
+        """Return a node's own kernel and every other kernel that names it, in engine order."""
         return self._touching.get(node.id, [])
 
     def is_fused(self, block: Attention) -> bool | None:
-        """None where the evidence does not show it."""
+        """Tell whether both MatMuls share a kernel, or None if the evidence does not show it."""
         first, second = self.homes[block.scores.id], self.homes[block.context.id]
         return None if first is None or second is None else first == second
 
     def wasted_operators(self) -> list[Node]:
-        """The operators that have Q/DQ and still compute in float."""
+        """Return the operators that have Q/DQ and still compute in float."""
         return [
             node
             for node in self.graph.working_nodes(ops.HAS_8_BIT_KERNELS | ops.COMPOSITE)
@@ -77,6 +94,10 @@ class Attribution:
         ]
 
     def is_scored(self, node: Node) -> bool:
+        """Tell whether a node counts in the score.
+
+        It must compute on activations in a known kernel, and be no view, Cast, Q or DQ.
+        """
         return (
             self.homes[node.id] is not None
             and node.id in self.graph.working
@@ -85,6 +106,7 @@ class Attribution:
 
     @cached_property
     def readers(self) -> dict[str, list[Kernel]]:
+        """The kernels that read each of the engine's tensors, by its name."""
         return readers_of(self.kernels)
 
     @cached_property

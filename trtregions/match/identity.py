@@ -20,6 +20,7 @@ _MAX_PADDING = 32
 
 
 def require_same_model(attribution: Attribution, readings: Sequence[Reading]) -> None:
+    """Raise InputError if recorded layers come from another model or another Q/DQ placement."""
     reason = (
         _names_differ(attribution, readings)
         or _conv_matmul_missing(attribution)
@@ -75,7 +76,10 @@ def _conv_matmul_missing(attribution: Attribution) -> str | None:
 
 
 def _sizes_differ(attribution: Attribution) -> str | None:
-    """Compares channel counts only, since one graph can be built for any batch and image size."""
+    """Return a reason if too many convolutions have other channel counts in the recording.
+
+    Only channels are compared, since one graph can be built for any batch and image size.
+    """
     graph = attribution.graph
     compared, differing = 0, []
     for kernel in attribution.kernels:

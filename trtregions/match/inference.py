@@ -18,15 +18,19 @@ _Kernels = frozenset[int]
 
 
 class Inference:
+    """The fate and home kernel of each node, filled in from tensor names and dataflow."""
+
     def __init__(self, graph: Graph, kernels: Sequence[Layer]) -> None:
         self._graph, self._kernels = graph, kernels
         self.fates = ["unknown"] * len(graph.nodes)
         self.homes: list[int | None] = [None] * len(graph.nodes)
 
     def settle(self, node_id: int, fate: str, home: int | None = None) -> None:
+        """Record a node's fate, and its kernel if it has one."""
         self.fates[node_id], self.homes[node_id] = fate, home
 
     def run(self, kernel_readings: Sequence[Reading]) -> None:
+        """Settle the nodes that are still unknown, as far as the evidence allows."""
         graph = self._graph
         for node in self._open():
             if node.id not in graph.working or node.id not in graph.live:
@@ -44,6 +48,7 @@ class Inference:
         self._follow_dataflow()
 
     def _open(self) -> list[Node]:
+        """Return the nodes whose fate is still unknown."""
         return [node for node in self._graph.order if self.fates[node.id] == "unknown"]
 
     def _producers(self, tensors: Iterable[LayerTensor]) -> list[Node]:
@@ -51,7 +56,10 @@ class Inference:
         return [self._graph.producers[name] for name in names if name in self._graph.producers]
 
     def _mark_opaque(self, layer: Layer, reading: Reading) -> None:
-        """A ForeignNode names its two ends at most; its members are what connects to them."""
+        """Mark the nodes inside a layer that does not list its kernels.
+
+        A ForeignNode names its two ends at most; its members are what connects to them.
+        """
         graph = self._graph
         borders = {tensor.name for tensor in (*layer.inputs, *layer.outputs)}
         pending = [graph.nodes[i] for i in reading.nodes] + self._producers(layer.outputs)
@@ -76,7 +84,10 @@ class Inference:
                 self.settle(concats[0].id, "inferred", position)
 
     def _follow_tensor_names(self) -> None:
-        """A classic layer keeps ONNX tensor names, so its output shows where it ends."""
+        """Give each classic layer the unnamed nodes that lead from its own nodes to its output.
+
+        A classic layer keeps ONNX tensor names, so its output shows where it ends.
+        """
         for position, layer in enumerate(self._kernels):
             if layer.is_reformat or layer.is_opaque or layer.is_myelin:
                 continue
@@ -94,7 +105,10 @@ class Inference:
                         self.settle(member.id, "inferred", position)
 
     def _follow_twins(self) -> None:
-        """The compiler computes identical nodes once, and names one of them."""
+        """Give an unnamed node the kernel of an identical node.
+
+        The compiler computes identical nodes once, and names one of them.
+        """
         graph = self._graph
         same_as: dict[str, str] = {}
         families: dict[Hashable, list[Node]] = defaultdict(list)
@@ -123,6 +137,7 @@ class Inference:
                     self.settle(node.id, "inferred", home)
 
     def _follow_dataflow(self) -> None:
+        """Settle each remaining node by the kernels just before and after it."""
         graph, nodes = self._graph, self._open()
         before = self._nearest(graph.order, self._working_parents)
         after = self._nearest(reversed(graph.order), self._working_children)
@@ -147,7 +162,7 @@ class Inference:
     def _nearest(
         self, order: Iterable[Node], neighbours: Callable[[Node], list[Node | None]]
     ) -> dict[int, _Kernels]:
-        """For each node without a home, the kernels next to it. Three mean "several"."""
+        """Return the kernels next to each node that has no home. Three mean "several"."""
         nearest: dict[int, _Kernels] = {}
         for node in order:
             if self.homes[node.id] is None and node.id in self._graph.working:
@@ -163,7 +178,7 @@ class Inference:
         return nearest
 
     def _absorber(self, node: Node, sources: _Kernels, sinks: _Kernels) -> int | None:
-        """The one neighbouring kernel that can have taken this node in."""
+        """Return the one neighbouring kernel that can have fused this node, if there is one."""
         graph = self._graph
         source, sink = _only(sources), _only(sinks)
         if node.op in ops.QUANTIZE and source is not None:
@@ -196,13 +211,17 @@ class Inference:
         return None
 
     def _speller(self, node: Node, source: int | None, sink: int | None) -> int | None:
-        """A generated kernel's name spells what it computes, also where its metadata does not."""
+        """Return the one neighbouring generated kernel whose name lists this node's operator.
+
+        The name spells what the kernel computes, also where its metadata does not.
+        """
         if sink is not None and self._kernels[sink].multiplies:
             sink = None  # What it spells comes after its product.
         named = {k for k in (source, sink) if k is not None and self._kernels[k].spells(node.op)}
         return _only(frozenset(named))
 
     def _converter(self, cast: Node, source: int | None, sink: int | None) -> int | None:
+        """Return the neighbouring kernel whose tensor types show that it does this Cast."""
         wanted, had = self._graph.dtype(cast.output), self._graph.dtype(cast.input(0))
         if source is not None and {t.dtype for t in self._kernels[source].outputs} == {wanted}:
             return source
@@ -242,7 +261,7 @@ def _does_nothing(graph: Graph, node: Node) -> bool:
 
 
 def _cancels(graph: Graph, node: Node) -> bool:
-    """A DQ and a following Q of the same scale undo one another."""
+    """Tell whether a Q or DQ is undone: a DQ and a following Q of the same scale cancel."""
     through = ops.KEEPS_VALUES | ops.CAST | ops.RESIZE
     if node.op in ops.DEQUANTIZE:
         partners = destinations(graph, node.output, through)

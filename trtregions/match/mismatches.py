@@ -1,4 +1,4 @@
-"""Where regions and kernels disagree, with repeats grouped by pattern."""
+"""Finds where regions and kernels disagree, and groups the repeats by pattern."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -26,7 +26,7 @@ class _Place:
 
 
 def find_mismatches(attribution: Attribution, regions: Sequence[Region]) -> list[Mismatch]:
-    """The worst first."""
+    """Return the regions that were split and the kernels that span regions, the worst first."""
     graph, signatures = attribution.graph, Signatures(attribution.graph)
     scored = {node.id for node in graph.nodes if attribution.is_scored(node)}
     homes = {i: home for i in scored if (home := attribution.homes[i]) is not None}

@@ -1,4 +1,4 @@
-"""Which nodes a layer names, in Metadata or, failing that, in its own name."""
+"""Finds the nodes that a layer names, in its Metadata or, failing that, in its own name."""
 
 import re
 from collections import Counter
@@ -24,12 +24,16 @@ _METADATA_CUT = 3900  # TensorRT 10.1 cuts an entry at 4,000 characters
 
 
 class Reading(NamedTuple):
+    """The names in one layer, sorted into the model's nodes, its tensors and unknown names."""
+
     nodes: list[int]
     strangers: list[str]  # names that are nothing in this model
     tensors: list[str]  # the model's tensors among the parts of the name
 
 
 class NameIndex:
+    """A look-up from the names that TensorRT writes to the nodes of one graph."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._nodes = written_names(graph)
@@ -42,6 +46,7 @@ class NameIndex:
         }
 
     def read(self, layer: Layer) -> Reading:
+        """Resolve the names in a layer's Metadata or, failing that, in its own name."""
         if layer.mentions and not layer.is_opaque:
             reading = Reading([], [], [])
             for mention in self._rejoined(layer.mentions):
@@ -50,7 +55,10 @@ class NameIndex:
         return self._read_name(without_profile_mark(layer.name))
 
     def _rejoined(self, mentions: Sequence[str]) -> Iterator[str]:
-        """Metadata has no escapes, so a name that holds its separator was read as several."""
+        """Yield the names in Metadata, and rejoin those that were split by mistake.
+
+        Metadata has no escapes, so a name that holds its separator was read as several.
+        """
         start = 0
         while start < len(mentions):
             ends = range(min(start + self._most_breaks + 1, len(mentions)), start + 1, -1)

@@ -1,4 +1,4 @@
-"""What became of each operator type."""
+"""Counts what became of the nodes of each operator type."""
 
 from collections import Counter, defaultdict
 
@@ -7,7 +7,7 @@ from trtregions.match.records import OperatorCoverage
 
 
 def operator_coverage(attribution: Attribution) -> tuple[list[OperatorCoverage], OperatorCoverage]:
-    """One row for each type, the commonest first, and their total."""
+    """Return one row of counts for each operator type, the commonest first, and their total."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for node in attribution.graph.nodes:
         if kernel := attribution.kernel_of(node):

@@ -1,4 +1,4 @@
-"""Signs that recorded layers come from the same model with other Q/DQ."""
+"""Detects recorded layers that come from the same model with another Q/DQ placement."""
 
 import re
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ _NAMED_AS_QDQ = re.compile(r"(?i)quantizelinear|(?:^|[/_.])d?q(?:$|_\d+$)")
 
 
 def other_placement(attribution: Attribution, readings: Sequence[Reading]) -> str | None:
+    """Return a reason to believe that the layers are from another placement, or None."""
     if attribution.engine.placement:
         return _digest_differs(attribution)
     return (
@@ -46,7 +47,10 @@ def _names_other_pairs(attribution: Attribution, readings: Sequence[Reading]) ->
 
 
 def _lacks_pairs(attribution: Attribution) -> str | None:
-    """RTX's metadata names every pair that does anything, or one that is its equal."""
+    """Return a reason if the model has a pair of which the layers show no trace.
+
+    RTX's metadata names every pair that does anything, or one that is its equal.
+    """
     graph = attribution.graph
     named = {i for kernel in attribution.kernels for i in kernel.mentions}
     if not named:
@@ -71,7 +75,10 @@ def _lacks_pairs(attribution: Attribution) -> str | None:
 
 
 def _has_unexplained_8_bits(attribution: Attribution) -> str | None:
-    """Without any Q/DQ, the builder may have chosen INT8 itself."""
+    """Return a reason if a Conv or MatMul ran in 8 bits although its Q/DQ here rules that out.
+
+    A model without any Q/DQ is exempt, since the builder may have chosen INT8 itself.
+    """
     graph, is_rtx = attribution.graph, attribution.built_by.compiler == "rtx"
     for node in graph.working_nodes(ops.CONV_MATMUL) if graph.has_activation_qdq else ():
         if not attribution.is_low_precision(node):
@@ -84,7 +91,7 @@ def _has_unexplained_8_bits(attribution: Attribution) -> str | None:
 
 
 def _comes_from_a_pair(graph: Graph, tensor: str) -> bool:
-    """A constant factor after the DQ can join its scale."""
+    """Tell whether a tensor comes from a DQ. A constant factor after the DQ can join its scale."""
     through = ops.CARRIES_Q | ops.CARRIES_DQ
     maker = origin(graph, tensor, through)
     while maker and maker.op in ("Mul", "Div") and len(graph.activations(maker)) == 1:
@@ -93,7 +100,10 @@ def _comes_from_a_pair(graph: Graph, tensor: str) -> bool:
 
 
 def _dequantizes_for_nobody(attribution: Attribution) -> str | None:
-    """As where a pair had one more reader, such as a skip."""
+    """Return a reason if an Add reads a DQ in the engine, but the float tensor in the model.
+
+    That happens where a pair had one more reader, such as a skip.
+    """
     graph = attribution.graph
     for kernel in attribution.kernels if attribution.built_by.compiler == "rtx" else ():
         own = {*kernel.nodes, *kernel.mentions}

@@ -7,6 +7,8 @@ from trtregions.regions.records import NodeInfo
 
 @dataclass(frozen=True)
 class Score:
+    """The agreement of regions with kernels, over the pairs of nodes that each puts together."""
+
     precision: float
     recall: float
     f1: float
@@ -19,7 +21,10 @@ class Score:
 
 @dataclass(frozen=True)
 class Mismatch:
-    """`split`: one region ran as several kernels. `merged`: one kernel spans several regions."""
+    """One pattern of disagreement between regions and kernels, with all its places.
+
+    `split`: one region ran as several kernels. `merged`: one kernel spans several regions.
+    """
 
     kind: str
     pattern: str
@@ -34,6 +39,8 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class NodeFate(NodeInfo):
+    """What became of one node in the engine, and in which kernel and precision it runs."""
+
     fate: str
     kernel: int | None
     precision: str | None
@@ -42,6 +49,8 @@ class NodeFate(NodeInfo):
 
 @dataclass(frozen=True)
 class OperatorCoverage:
+    """The nodes of one operator type, counted by what became of them."""
+
     op: str
     total: int
     fused: int  # shares its kernel with another node

@@ -12,6 +12,7 @@ _T = TypeVar("_T")
 
 
 def score_regions(attribution: Attribution, regions: Sequence[Region]) -> Score:
+    """Score the leaf regions against an engine's kernels."""
     graph = attribution.graph
     scored = {node.id for node in graph.nodes if attribution.is_scored(node)}
     predicted = [[i for i in leaf.nodes if i in scored] for leaf in leaves(regions)]
@@ -40,7 +41,10 @@ def score_regions(attribution: Attribution, regions: Sequence[Region]) -> Score:
 def pair_score(
     regions: Sequence[Sequence[_T]], kernels: Sequence[Sequence[_T]]
 ) -> tuple[float, float, float]:
-    """Precision, recall and F1. Regions may overlap; kernels may not. No pair is listed."""
+    """Return the precision, recall and F1 of the node pairs in regions, against those in kernels.
+
+    Regions may overlap; kernels may not. The pairs are counted without being listed.
+    """
     owners = _owners(regions)
     region_pairs = _pairs_sharing(list(owners.values()))
     kernel_pairs = sum(len(kernel) * (len(kernel) - 1) // 2 for kernel in kernels)
@@ -63,7 +67,7 @@ def _owners(regions: Iterable[Iterable[_T]]) -> dict[_T, frozenset[int]]:
 
 
 def _pairs_sharing(memberships: Sequence[frozenset[int]]) -> int:
-    """How many pairs of nodes have a region in common. Equal memberships count as one class."""
+    """Count the pairs of nodes that have a region in common. Equal memberships form one class."""
     sizes = Counter(filter(None, memberships))
     classes_in = defaultdict(list)
     for membership in sizes:

@@ -29,7 +29,10 @@ class _Extent(NamedTuple):
 
 
 def with_sizes(graph: Graph, kernels: Sequence[Kernel]) -> list[Kernel]:
-    """A tensor that nothing in the graph stands for stays dynamic, and its bytes unknown."""
+    """Return the kernels with their dynamic dimensions filled in at the graph's input shapes.
+
+    A tensor that nothing in the graph stands for stays dynamic, and its bytes unknown.
+    """
     is_open = any(t.is_dynamic for k in kernels for t in (*k.layer.inputs, *k.layer.outputs))
     if not is_open or not graph.input_shapes:
         return list(kernels)
@@ -82,6 +85,7 @@ class _Sizes:
     def _fit(
         self, tensors: Sequence[LayerTensor], near: list[_Extent], is_read: bool
     ) -> list[tuple[LayerTensor, _Extent | None]]:
+        """Fill in each dynamic tensor from the extent that matches it best, and return both."""
         fitted: list[tuple[LayerTensor, _Extent | None]] = []
         for tensor in tensors:
             candidates = self._extents([tensor.name]) + near
@@ -111,7 +115,10 @@ class _Sizes:
 
 
 def _reading(tensor: LayerTensor, extent: _Extent) -> tuple[int, int]:
-    """How far-fetched it is that the two are one tensor, and the size of its open axes if so."""
+    """Rate the match of a layer's tensor to an ONNX tensor, from 0 (exact) to 5 (a guess).
+
+    The second result is the size of the tensor's dynamic axes, if the two are one tensor.
+    """
     shape, whole = extent.shape, math.prod(extent.shape)
     endings = itertools.accumulate(reversed(shape), operator.mul)
     if extent.fixed == tensor.size:
