@@ -1,1 +1,1 @@
-"""TensorRT's layers: where they come from and how they are read."""
+"""Gets TensorRT's layers from builds, engine files and recordings, and reads them."""

@@ -36,6 +36,10 @@ _Result = dict[str, Any]
 def build_engine(
     graph: Graph, options: BuildOptions, progress: Progress, usually_fp16: bool = False
 ) -> EngineInfo:
+    """Build a model with a real compiler, or take the build from the cache, and return its layers.
+
+    `usually_fp16` allows FP16 in a weakly typed build, as users do for a quantized model.
+    """
     ranges = shape_ranges(graph, options)
     require_shapes(graph, ranges)
     gpu = gpu_driver.current_gpu()
@@ -75,6 +79,7 @@ def build_engine(
 
 @workspace()
 def load_engine(path: PathLike, options: BuildOptions, progress: Progress) -> EngineInfo:
+    """Load a built engine on a GPU and return its layers, with times if `options` ask for them."""
     gpu, file = gpu_driver.current_gpu(), os.fspath(path)
     job = choose_job(dataclasses.replace(options, time=False), gpu)
     if not job.on_gpu:
@@ -103,7 +108,7 @@ def load_engine(path: PathLike, options: BuildOptions, progress: Progress) -> En
 
 @workspace()
 def compiler_identity(options: BuildOptions) -> object:
-    """What can change a build's layers, besides the model and the options."""
+    """Return a key for all that can change a build's layers, besides the model and the options."""
     if options.backend in ("predict", "mock"):
         return __version__
     gpu = gpu_driver.current_gpu()
@@ -127,6 +132,7 @@ def _build(staged: StagedModel, job: Job, options: BuildOptions, progress: Progr
 
 
 def _for_model(job: Job, graph: Graph, staged: StagedModel, ranges: dict[str, Range]) -> Job:
+    """Return the job with the model's quantized types, half types and shape ranges."""
     stored = {format_of(graph, node).signed.dtype for node in graph.nodes if node.op in ops.QDQ}
     return dataclasses.replace(
         job,

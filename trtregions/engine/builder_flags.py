@@ -1,4 +1,4 @@
-"""Which types a build may use. Every backend asks here, and the answer is in trtexec's spelling."""
+"""Decides which types a build may use. Every backend asks here."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ _FIRST_SM_WITH_BF16 = 80
 
 
 class Abilities(NamedTuple):
+    """The typing modes and flags that one release of a compiler has."""
+
     version: str
     strong_typing: bool
     weak_typing: bool
@@ -17,6 +19,10 @@ class Abilities(NamedTuple):
 
 
 def builder_flags(job: Job, can: Abilities) -> list[str]:
+    """Return a build's typing flags, in trtexec's spelling.
+
+    Raise InputError if the job asks for a flag that this release lacks.
+    """
     asks_weak = job.fp16 or job.bf16 or job.int8 or job.best or job.strongly_typed is False
     if asks_weak and not can.weak_typing:
         raise InputError(

@@ -16,16 +16,18 @@ _FORMAT = "layers-1"
 
 
 def cache_folder() -> Path:
+    """Return the cache folder: TRTREGIONS_CACHE_DIR if it is set, else the user's own."""
     chosen = os.environ.get("TRTREGIONS_CACHE_DIR")
     return Path(chosen) if chosen else platformdirs.user_cache_path("trtregions", appauthor=False)
 
 
 def cache_key(*parts: object) -> str:
+    """Hash the `repr` of the parts, and the cache's format, into a key."""
     return hashlib.sha256(repr((_FORMAT, *parts)).encode()).hexdigest()
 
 
 def load(key: str) -> dict[str, Any] | None:
-    """None for an entry that is absent or damaged."""
+    """Return the cached result for a key, or None if the entry is absent or damaged."""
     try:
         checksum, _, body = _path(key).read_bytes().partition(b"\n")
     except OSError:
@@ -34,7 +36,10 @@ def load(key: str) -> dict[str, Any] | None:
 
 
 def store(key: str, result: dict[str, Any]) -> None:
-    """The rename is atomic, so runs can share the folder. A failure only costs a rebuild."""
+    """Save a result under a key.
+
+    The rename is atomic, so runs can share the folder. A failure only costs a rebuild.
+    """
     body = json.dumps(result).encode()
     with contextlib.suppress(OSError, InputError):
         cache_folder().mkdir(parents=True, exist_ok=True)

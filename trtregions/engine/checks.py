@@ -1,4 +1,4 @@
-"""What `doctor` finds. Each compiler is started for real, since versions alone can mislead."""
+"""Makes the checks of `doctor`. Each compiler is really started, since versions can mislead."""
 
 import ctypes
 import shlex
@@ -14,6 +14,7 @@ _NAMES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
 
 
 def gpu_checks(gpu: Device | None) -> list[Check]:
+    """Check that this machine has a GPU that answers, and a driver."""
     if gpu:
         found = f"{gpu.name} (sm{gpu.sm}){', a Jetson' if installed.is_jetson(gpu) else ''}"
         return [Check("GPU", True, found), Check("Driver", True, f"for CUDA {gpu.cuda_version}")]
@@ -30,6 +31,7 @@ def gpu_checks(gpu: Device | None) -> list[Check]:
 
 
 def compiler_check(backend: str, gpu: Device | None) -> Check:
+    """Check that the Python package of `backend`, tensorrt or rtx, is installed and starts."""
     name, package = _NAMES[backend], installed.package(backend)
     fix = installed.INSTALL_RTX if backend == "rtx" else installed.install_classic(gpu)
     if backend == "tensorrt" and not gpu:
@@ -49,7 +51,7 @@ def compiler_check(backend: str, gpu: Device | None) -> Check:
 
 
 def trtexec_checks(options: BuildOptions, gpu: Device | None) -> list[Check]:
-    """On a host, the GPU is as trtexec sees it."""
+    """Check that trtexec is there and runs. On a host, also report the GPU that trtexec sees."""
     try:
         is_absent = trtexec.find(options) is None
     except BackendError as error:
@@ -73,6 +75,7 @@ def trtexec_checks(options: BuildOptions, gpu: Device | None) -> list[Check]:
 
 
 def runtime_check(gpu: Device | None) -> Check:
+    """Check that the CUDA runtime, which timing needs, loads and is no newer than the driver."""
     name = "CUDA runtime"
     try:
         library = timer.cuda_runtime()

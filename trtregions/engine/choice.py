@@ -18,7 +18,7 @@ from trtregions.targets.target import DEFAULT_SM
 
 
 class Builder(NamedTuple):
-    """The machine that would build, as far as it shows."""
+    """The GPU and TensorRT release of the machine that would build, as far as they are known."""
 
     sm: int | None
     gpu: Gpu | None
@@ -26,6 +26,7 @@ class Builder(NamedTuple):
 
 
 def backend_for(options: BuildOptions, gpu: Device | None) -> str:
+    """Return the backend that the options name, or that `auto` takes on this machine."""
     if options.backend != "auto":
         return options.backend
     if options.names_trtexec:
@@ -40,6 +41,7 @@ def backend_for(options: BuildOptions, gpu: Device | None) -> str:
 
 
 def builder_for(options: BuildOptions) -> Builder:
+    """Return the GPU and the release with which these options would build."""
     device = gpu_driver.current_gpu()
     backend = backend_for(options, device)
     here = Builder(device.sm, gpus.recognized(device.name), None) if device else None
@@ -52,6 +54,7 @@ def builder_for(options: BuildOptions) -> Builder:
 
 
 def choose_job(options: BuildOptions, gpu: Device | None) -> Job:
+    """Return the job for the chosen backend, or raise an error if that cannot do what is asked."""
     makers = {"tensorrt": _classic_job, "trtexec": _trtexec_job, "rtx": _rtx_job}
     return dataclasses.replace(
         makers[backend_for(options, gpu)](options, gpu),
@@ -67,7 +70,7 @@ def choose_job(options: BuildOptions, gpu: Device | None) -> Job:
 
 
 def passed_over(options: BuildOptions, gpu: Device | None) -> list[str]:
-    """Why `auto` did not take the classic TensorRT that the user may expect."""
+    """Return notes on why `auto` did not take the classic TensorRT that the user may expect."""
     if not gpu or options.backend != "auto" or options.deploy == "rtx":
         return []
     backend, notes = backend_for(options, gpu), []
@@ -118,7 +121,10 @@ def _require_own_gpu(options: BuildOptions, sm: int | None) -> None:
 
 
 def _with_plugins(job: Job, options: BuildOptions) -> Job:
-    """A library is made for one system, so a host has its own."""
+    """Return the job with the plugin libraries, which must exist on the machine that builds.
+
+    A library is made for one system, so a host has its own.
+    """
     machine = machine_for(options.host)
 
     def located(plugin: str | os.PathLike[str]) -> str:

@@ -20,7 +20,10 @@ _ASYMMETRIC_DLA = "--uint8AsymmetricQuantizationDLA"
 
 @workspace()
 def target_for(options: BuildOptions, *graphs: Graph, will_have_qdq: bool = False) -> Target:
-    """Models that are compared share one target, and so one float type."""
+    """Return the target that the user deploys, from the options and the machine that builds.
+
+    Models that are compared share one target, and so one float type.
+    """
     builder = choice.builder_for(options)
     gpu = gpus.gpu_named(options.gpu) if options.gpu else None
     sm = gpu.sm if gpu else options.sm or builder.sm or DEFAULT_SM
@@ -50,6 +53,7 @@ def target_for(options: BuildOptions, *graphs: Graph, will_have_qdq: bool = Fals
 
 
 def recorded_target(recording: Recording, engine: EngineInfo, *graphs: Graph) -> Target:
+    """Return the target of recorded layers, with the GPU and the compiler that the user names."""
     target = engine.deployment or engine.evidence.built_by
     if recording.gpu:
         gpu = gpus.gpu_named(recording.gpu)
@@ -71,7 +75,7 @@ def recorded_target(recording: Recording, engine: EngineInfo, *graphs: Graph) ->
 
 
 def build_options_for(options: BuildOptions, target: Target, graph: Graph) -> BuildOptions:
-    """The options of the real build. TensorRT-RTX may stand in for a compiler or a GPU."""
+    """Return the options of the real build. TensorRT-RTX may stand in for a compiler or a GPU."""
     named = target.sm if options.gpu or options.sm else None
     options = dataclasses.replace(options, sm=named, gpu=None, release=None)
     if target.compiler == "rtx":

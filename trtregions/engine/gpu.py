@@ -11,6 +11,8 @@ _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76  # CUdevice_attrib
 
 
 class Device(NamedTuple):
+    """A GPU as the driver describes it."""
+
     name: str
     sm: int
     driver: int  # the newest CUDA that it serves, as 12040 for 12.4
@@ -32,7 +34,7 @@ def _driver() -> ctypes.CDLL | None:
 
 
 def driver_status() -> str | None:
-    """What the driver says when it starts. None if there is no driver."""
+    """Return the driver's message when it is initialized, or None if there is no driver."""
     cuda, text = _driver(), ctypes.c_char_p()
     if cuda is None:
         return None
@@ -42,6 +44,7 @@ def driver_status() -> str | None:
 
 @functools.cache
 def current_gpu() -> Device | None:
+    """Return the first visible CUDA device, or None if none answers."""
     if (cuda := _driver()) is None:
         return None
     device, major, minor, driver = (ctypes.c_int() for _ in range(4))

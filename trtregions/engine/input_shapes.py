@@ -23,6 +23,8 @@ _MOST_LISTED, _PIXELS, _TOKENS = 6, 224, 128
 
 
 class Range(NamedTuple):
+    """The min, opt and max shapes of one input in the optimization profile."""
+
     min: Dims
     opt: Dims
     max: Dims
@@ -30,6 +32,10 @@ class Range(NamedTuple):
 
 
 def shape_ranges(graph: Graph, options: BuildOptions) -> dict[str, Range]:
+    """Return the range of each input that the options give a shape, directly or by symbols.
+
+    Raise InputError for a name or a shape that does not fit the model.
+    """
     ends = [options.min_shapes, options.max_shapes]
     named = {**_named(graph, options.shapes), **_named(graph, options.opt_shapes)}
     sizes = _symbol_sizes(graph, named, {**options.shapes, **options.opt_shapes})
@@ -61,14 +67,17 @@ def shape_ranges(graph: Graph, options: BuildOptions) -> dict[str, Range]:
 
 
 def optimal_shapes(ranges: dict[str, Range]) -> dict[str, Dims]:
+    """Return the opt shape of each input, except of the shape-tensor inputs."""
     return {name: given.opt for name, given in ranges.items() if not given.holds_values}
 
 
 def sized(graph: Graph, options: BuildOptions) -> Graph:
+    """Return the graph with its dynamic inputs fixed at the opt shapes of `options`."""
     return graph.with_input_shapes(optimal_shapes(shape_ranges(graph, options)))
 
 
 def require_shapes(graph: Graph, ranges: dict[str, Range]) -> None:
+    """Raise an InputError, with example flags, if a dynamic input has no range."""
     missing = [n for n, t in graph.inputs.items() if t.static_shape is None and n not in ranges]
     if not missing:
         return
@@ -90,6 +99,7 @@ def require_shapes(graph: Graph, ranges: dict[str, Range]) -> None:
 
 
 def contradictions(given: Mapping[str, Dims], recorded: Mapping[str, Dims]) -> list[str]:
+    """Return a note for each given shape that differs from the engine's recorded one."""
     return [
         f"The engine was built for {name} at {_spell(recorded[name])}, so the {_spell(dims)} that "
         "you gave was not used."
@@ -99,14 +109,14 @@ def contradictions(given: Mapping[str, Dims], recorded: Mapping[str, Dims]) -> l
 
 
 def applies_to(graph: Graph, key: str, size: Sequence[int] | int) -> bool:
-    """Whether the model has this input or, for a plain number, this symbol."""
+    """Tell whether the model has this input or, for a plain number, this symbol."""
     if isinstance(size, int):
         return key in _all_symbols(graph)
     return key in graph.inputs or bool(fnmatch.filter(graph.inputs, key))
 
 
 def recorded_shapes(graph: Graph, engine: "EngineInfo") -> dict[str, Dims]:
-    """The sizes of the dynamic inputs, as far as a recording shows them."""
+    """Return the sizes of the dynamic inputs, as far as a recording shows them."""
     seen = {t.name: t.dims for layer in reversed(engine.layers) for t in layer.inputs}
     seen.update(engine.input_shapes)
     results = {name: dims for name, dims in engine.input_shapes.items() if name in graph.producers}
@@ -118,6 +128,7 @@ def recorded_shapes(graph: Graph, engine: "EngineInfo") -> dict[str, Dims]:
 
 
 def _named(graph: Graph, shapes: Shapes) -> dict[str, Dims]:
+    """Return the given shapes by input name, with wildcards expanded."""
     named = {}
     # As in trtexec, an exact name beats a wildcard, whichever comes first.
     for pattern, dims in sorted(shapes.items(), key=lambda item: item[0] in graph.inputs):
@@ -148,7 +159,7 @@ def _all_symbols(graph: Graph) -> list[str]:
 
 
 def _symbol_sizes(graph: Graph, named: Mapping[str, Dims], given: Shapes) -> dict[str, int]:
-    """Those that are given, and those that another input's shape shows."""
+    """Return the sizes of the symbols that are given, or that another input's shape shows."""
     numbers = {key: size for key, size in given.items() if isinstance(size, int)}
     if unknown := [key for key in numbers if key not in _all_symbols(graph)]:
         known = ", ".join(_all_symbols(graph))
@@ -166,7 +177,7 @@ def _symbol_sizes(graph: Graph, named: Mapping[str, Dims], given: Shapes) -> dic
 
 
 def _by_symbols(graph: Graph, sizes: Mapping[str, int]) -> dict[str, Dims]:
-    """The dynamic inputs that these sizes fix wholly."""
+    """Return the shapes of the dynamic inputs that these symbol sizes fix wholly."""
     found = {}
     for name, symbols in input_symbols(graph).items() if sizes else ():
         declared = zip(graph.inputs[name].shape or (), symbols, strict=True)
@@ -177,6 +188,7 @@ def _by_symbols(graph: Graph, sizes: Mapping[str, int]) -> dict[str, Dims]:
 
 
 def _one_end(graph: Graph, given: Shapes, usual: Mapping[str, int]) -> dict[str, Dims]:
+    """Return the min or the max shapes. A symbol that is not given keeps its `usual` size."""
     named = _named(graph, given)
     return (
         _by_symbols(graph, {**usual, **_symbol_sizes(graph, named, given)} if given else {}) | named
@@ -184,7 +196,10 @@ def _one_end(graph: Graph, given: Shapes, usual: Mapping[str, int]) -> dict[str,
 
 
 def _example_sizes(graph: Graph, known: Mapping[str, int]) -> dict[str, int]:
-    """With a cache of past tokens, they are one step of decoding, so that the lengths add up."""
+    """Make up plausible sizes for the symbols, for the example in an error message.
+
+    With a cache of past tokens, they are one step of decoding, so that the lengths add up.
+    """
     has_past = any("past" in symbol.lower() for symbol in _all_symbols(graph))
     sizes = dict(known)
     for symbols in input_symbols(graph).values():

@@ -41,7 +41,10 @@ _VECTORS = {"thirty-two": 32, "sixteen": 16, "four": 4, "two": 2}
 
 
 def read_layer(record: Record | str, ms: float | None) -> Layer:
-    """Raises TypeError, ValueError, KeyError or AttributeError for a malformed record."""
+    """Convert one inspector record, or a bare layer name, to a layer with the time `ms`.
+
+    Raise TypeError, ValueError, KeyError or AttributeError for a malformed record.
+    """
     if isinstance(record, str):
         record = {"Name": record}
     inputs = _tensors(record.get("Inputs"))
@@ -101,6 +104,7 @@ def _predicted_record(layer: Layer) -> Record:
 
 
 def parse_metadata(text: str) -> tuple[str, ...]:
+    """Return the distinct ONNX node names in a layer's Metadata."""
     start, end = text.find(_MENTION_START), text.rfind("]")
     if start < 0 or end < start:
         return ()
@@ -108,6 +112,10 @@ def parse_metadata(text: str) -> tuple[str, ...]:
 
 
 def metadata_of(names: Sequence[str]) -> Record:
+    """Return the fields of a record that name these nodes.
+
+    Beside Metadata, there is a list of our own where Metadata cannot hold the names.
+    """
     text = "\x1f".join(f"{_MENTION_START}{name}]" for name in names)
     is_faithful = parse_metadata(text) == tuple(dict.fromkeys(names))
     return {"Metadata": text} if is_faithful else {"Metadata": text, NODES_KEY: list(names)}
@@ -148,7 +156,10 @@ def _dtype(description: str) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def _format(description: str) -> str | None:
-    """In the notation of NVIDIA's documentation. Most of TensorRT 10's layers state none."""
+    """Return the memory layout in a format's description, as NVIDIA's documentation writes it.
+
+    Most of TensorRT 10's layers state none.
+    """
     lowered = description.lower()
     if width := next((n for word, n in _VECTORS.items() if f"{word} wide" in lowered), None):
         return f"NC/{width}HW{width}"

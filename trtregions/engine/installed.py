@@ -1,4 +1,4 @@
-"""Which of NVIDIA's packages are installed, whether they fit the GPU, and what to install."""
+"""Finds NVIDIA's installed packages, checks that they fit the GPU, and says what to install."""
 
 import importlib.metadata
 import importlib.util
@@ -18,13 +18,18 @@ _JETSON_MARK = Path("/etc/nv_tegra_release")
 
 
 class Package(NamedTuple):
+    """An installed compiler package. Its `identity` tells installations apart in cache keys."""
+
     version: str  # empty where no metadata says
     cuda: int | None  # the major version that it was built for
     identity: object
 
 
 def package(backend: str) -> Package | None:
-    """Found without importing it, which is slow and can crash."""
+    """Return the installed package of a backend, or None.
+
+    It is found without importing it, which is slow and can crash.
+    """
     module = MODULES[backend]
     spec = importlib.util.find_spec(module)
     if spec is None or spec.origin is None:
@@ -36,7 +41,7 @@ def package(backend: str) -> Package | None:
 
 
 def objection(backend: str, gpu: Device) -> str | None:
-    """Why an installed compiler cannot run on this GPU, as far as the versions tell."""
+    """Return why an installed compiler cannot run on this GPU, as far as the versions tell."""
     if backend == "rtx":
         if gpu.sm not in facts.RTX_SMS:
             return f"TensorRT-RTX does not support the {gpu.name} (sm{gpu.sm})"
@@ -56,7 +61,7 @@ def objection(backend: str, gpu: Device) -> str | None:
 
 
 def install_classic(gpu: Device | None) -> str:
-    """The command that gives this machine bindings that fit it."""
+    """Return the command that installs classic TensorRT bindings that fit this machine."""
     if is_jetson(gpu):
         # JetPack's bindings are a system package, and those on PyPI refuse a Jetson.
         return (
@@ -77,10 +82,12 @@ def install_classic(gpu: Device | None) -> str:
 
 
 def is_jetson(gpu: Device | None) -> bool:
+    """Tell whether this machine is a Jetson, by its system or its GPU."""
     return _JETSON_MARK.exists() or "tegra" in platform.release() or bool(gpu and gpu.is_jetson)
 
 
 def file_state(path: Path) -> tuple[str, int, int]:
+    """Return a file's path, size and modification time, for use in a cache key."""
     state = path.stat()
     return str(path), state.st_size, state.st_mtime_ns
 

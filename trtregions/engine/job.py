@@ -1,4 +1,4 @@
-"""What the parent process asks of a compiler."""
+"""Defines what the parent process asks of a compiler."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,10 @@ PROGRESS_MARK = "trtregions-progress: "
 
 @dataclass(frozen=True)
 class Job:
-    """Everything here can change the layers, so all of it goes into the cache key."""
+    """The settings of one build or load.
+
+    Everything here can change the layers, so all of it goes into the cache key.
+    """
 
     backend: str  # tensorrt, rtx or trtexec
     sm: int | None  # None where only the build's own log will say

@@ -1,4 +1,4 @@
-"""The layers that run on the GPU, and the type that each computes in. No graph is needed."""
+"""Picks out the layers that run on the GPU, and finds their precisions. No graph is needed."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -8,6 +8,8 @@ from trtregions.graph import dtypes
 
 
 class Kernel(NamedTuple):
+    """A layer that runs on the GPU, with its precision and the ids of its ONNX nodes."""
+
     id: int
     layer: Layer
     precision: str | None
@@ -16,27 +18,29 @@ class Kernel(NamedTuple):
 
     @property
     def visitors(self) -> list[int]:
-        """The nodes that it names, and whose home is another kernel."""
+        """The nodes that this kernel names, but that another kernel computes."""
         return sorted(set(self.mentions) - set(self.nodes))
 
     @property
     def bytes(self) -> int | None:
-        """Activations read and written, without constants. None where a size is not known."""
+        """The bytes of activations read and written, without constants; None if one is unknown."""
         sizes = [tensor.bytes for tensor in (*self.layer.inputs, *self.layer.outputs)]
         return sum(filter(None, sizes)) if self.layer.type and None not in sizes else None
 
     @property
     def writes(self) -> str | None:
+        """The data type of the first output."""
         return self.layer.outputs[0].dtype if self.layer.outputs else None
 
 
 def kernels_of(engine: EngineInfo) -> list[Kernel]:
+    """Return an engine's kernels in order, without their nodes."""
     layers = (layer for layer in engine.layers if layer.is_kernel)
     return [Kernel(i, layer, kernel_precision(layer, False)) for i, layer in enumerate(layers)]
 
 
 def readers_of(kernels: Iterable[Kernel]) -> dict[str, list[Kernel]]:
-    """By the name of the tensor."""
+    """Return the kernels that read each tensor, by the tensor's name."""
     readers: dict[str, list[Kernel]] = {}
     for kernel in kernels:
         for name in dict.fromkeys(tensor.name for tensor in kernel.layer.inputs):
@@ -45,7 +49,10 @@ def readers_of(kernels: Iterable[Kernel]) -> dict[str, list[Kernel]]:
 
 
 def kernel_precision(layer: Layer, has_conv_matmul: bool) -> str | None:
-    """The type that a kernel computes in. No layer states it, so it comes from the operands."""
+    """Return the type that a kernel computes in.
+
+    No layer states it, so it comes from the operands.
+    """
     operands = [t for t in (*layer.inputs, *layer.constants) if t.dtype]
     numbers = [t for t in operands if t.dtype in dtypes.FLOAT | dtypes.LOW_PRECISION]
     floats = [t for t in (*numbers, *layer.outputs) if t.dtype in dtypes.FLOAT]

@@ -31,6 +31,7 @@ def engine_info(
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     times: Sequence[float | None] | None = None,
 ) -> EngineInfo:
+    """Convert inspector records, with one time each if `times` is given, to an engine's layers."""
     timed = zip(records, times or [None] * len(records), strict=True)
     layers = [read_layer(record, None if ms is None else float(ms)) for record, ms in timed]
     shapes = {name: tuple(map(int, dims)) for name, dims in (input_shapes or {}).items()}
@@ -40,7 +41,10 @@ def engine_info(
 def read_layer_info(
     path: PathLike, build: int | None = None, opt_profile: int | None = None
 ) -> EngineInfo:
-    """`build` counts from 1 and defaults to the last; `opt_profile` counts from 0."""
+    """Read the layers of one build and one optimization profile from a file.
+
+    `build` counts from 1 and defaults to the last; `opt_profile` counts from 0.
+    """
     return read_layer_text(read_text(path, "layer-info file"), str(path), build, opt_profile)
 
 
@@ -52,6 +56,10 @@ def read_layer_text(
     *,
     is_own: bool = False,
 ) -> EngineInfo:
+    """Read layers from text as `read_layer_info` does. Errors call the text `label`.
+
+    `is_own` says that trtregions made the build, which then has one optimization profile.
+    """
     try:
         return _read(text, label, build, opt_profile, is_own)
     except _MALFORMED as error:
@@ -62,7 +70,7 @@ def read_layer_text(
 
 
 def layer_info_json(engine: EngineInfo, target: Target, placement: Mapping[str, str | None]) -> str:
-    """Inspector JSON, plus one key that says where the layers came from."""
+    """Return an engine as inspector JSON, plus one key that says where the layers came from."""
     evidence = engine.evidence
     saved = {
         "schema": SAVED_SCHEMA,
@@ -147,6 +155,7 @@ def _read(
 
 
 def _restore(engine: EngineInfo, saved: dict[str, Any], label: str) -> EngineInfo:
+    """Return the engine with the evidence, times and target that `layer_info_json` saved."""
     if saved["schema"] > SAVED_SCHEMA:
         raise InputError(f"A newer trtregions saved {label}. Upgrade to read it.")
     evidence = dataclasses.replace(
@@ -230,7 +239,10 @@ def _nothing_found(text: str, label: str) -> str:
 
 
 def _by_profile(records: list[Record | str]) -> list[list[Record | str]]:
-    """Profiles follow one another with no header, and only some names carry the mark."""
+    """Split records into one list for each optimization profile.
+
+    Profiles follow one another with no header, and only some names carry the mark.
+    """
     names = [record if isinstance(record, str) else record["Name"] for record in records]
     marks = [int(found[1]) if (found := _PROFILE_MARK.search(name)) else 0 for name in names]
     regions = [found[1] if (found := MYELIN_STEP.search(name)) else None for name in names]
@@ -249,4 +261,5 @@ def _by_profile(records: list[Record | str]) -> list[list[Record | str]]:
 
 
 def without_profile_mark(name: str) -> str:
+    """Return a layer's or tensor's name without the " [profile N]" that TensorRT adds."""
     return _PROFILE_MARK.sub("", name) if "[profile " in name else name

@@ -27,6 +27,8 @@ LINEAR, CHANNELS_LAST, VECTORIZED = "linear", "NHWC8", "NC/32HW32"
 
 
 class LayerTensor(NamedTuple):
+    """A tensor that a layer reads or writes, as the engine describes it."""
+
     name: str
     dims: tuple[int, ...]  # negative where dynamic
     dtype: str | None
@@ -34,7 +36,7 @@ class LayerTensor(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Over the known dimensions."""
+        """The number of elements, over the known dimensions only."""
         return math.prod(dim for dim in self.dims if dim >= 0)
 
     @property
@@ -43,13 +45,14 @@ class LayerTensor(NamedTuple):
 
     @property
     def bytes(self) -> int | None:
+        """The size in bytes, or None if the type or a dimension is unknown."""
         if self.is_dynamic or not self.dtype:
             return None
         return self.size * dtypes.bits(self.dtype) // 8
 
 
 class Weights(NamedTuple):
-    """Of a classic layer. A generated kernel lists its weights as constants, if at all."""
+    """The weights of a classic layer. A generated kernel lists its own as constants, if at all."""
 
     dtype: str | None
     size: int | None
@@ -57,6 +60,8 @@ class Weights(NamedTuple):
 
 
 class Layer(NamedTuple):
+    """One layer of an engine, as the inspector lists it. Not every layer launches a kernel."""
+
     name: str
     type: str  # "" where the source gives names only
     inputs: tuple[LayerTensor, ...] = ()
@@ -73,11 +78,12 @@ class Layer(NamedTuple):
 
     @property
     def basis(self) -> str:
-        """Whether what it says is "evidence" from a compiler, or "predicted" in whole or part."""
+        """The source of this layer: "evidence" from a compiler, or "predicted" in whole or part."""
         return "predicted" if self.is_predicted or self.is_retyped else "evidence"
 
     @property
     def is_kernel(self) -> bool:
+        """Whether it runs on the GPU, unlike a NoOp, a constant or shape and stream handling."""
         if not self.type:
             return not self.name.startswith(_NOT_KERNEL_NAMES)
         return self.type.lower() not in _NOT_KERNELS
@@ -93,6 +99,7 @@ class Layer(NamedTuple):
 
     @property
     def is_opaque(self) -> bool:
+        """Whether it hides its kernels, as a ForeignNode or a DLA layer does."""
         return self.type in ("Myelin", "DLA") or self.name.startswith("{ForeignNode[")
 
     @property
@@ -102,7 +109,7 @@ class Layer(NamedTuple):
         return found[1] if found else ""
 
     def spells(self, op: str) -> bool:
-        """Whether those operations include this one. Each is cut to four letters."""
+        """Tell whether a generated kernel's name lists this operator, cut to four letters."""
         return op[:4] in re.findall("[A-Z][a-z]*", self.stems)
 
     @property
@@ -112,6 +119,7 @@ class Layer(NamedTuple):
 
     @property
     def is_attention(self) -> bool:
+        """Whether this is a fused multi-head attention kernel."""
         return "_gemm_mha" in self.name or "fmha" in self.tactic.lower()
 
     @property

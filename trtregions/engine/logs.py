@@ -39,17 +39,22 @@ _DEVICE_FIGURES = [
 
 
 class Listing(NamedTuple):
+    """The list of one engine's layers in a log."""
+
     form: str  # "dump" or "build"
     records: list[Record | str]
 
 
 def undecorated(text: str) -> str:
-    """Without what terminals, CI services and web pages add to a log."""
+    """Remove the colour codes, timestamps and spaces that terminals, CI and web pages add."""
     return _DECORATION.sub("", text).replace("\xa0", " ")
 
 
 def find_listings(text: str) -> list[Listing]:
-    """One for each engine. A dump replaces the briefer build-log list of the same engine."""
+    """Return one list of layers for each engine in a log.
+
+    A dump replaces the briefer build-log list of the same engine.
+    """
     listings: list[Listing] = []
     form = None  # of the list that is open
     names_follow = False
@@ -77,7 +82,7 @@ def find_listings(text: str) -> list[Listing]:
 
 
 def is_cut_off(text: str) -> bool:
-    """Whether a log ends inside a list of layers, or before trtexec has finished its engine."""
+    """Tell whether a log ends inside a list of layers, or before trtexec finished its engine."""
     lines = [line for line in undecorated(text).split("\n") if line.strip()]
     headers = [i for i, line in enumerate(lines) if _LIST_START.search(line)]
     if not headers:
@@ -100,6 +105,7 @@ def _closes_a_list(line: str) -> bool:
 
 
 def logged_version(text: str) -> str | None:
+    """Return the TensorRT version that a log states, in dotted form."""
     found = [dotted or packed for dotted, packed in _VERSION.findall(text)]
     version = next((v for v in found if "." in v), found[0] if found else None)
     if version and "." not in version and len(version) > 3:
@@ -111,16 +117,21 @@ def logged_version(text: str) -> str | None:
 
 
 def logged_target(text: str) -> str | None:
+    """Return the compute capability that a log states, as in "sm89"."""
     found = _TARGET.search(text)
     return f"sm{found[1]}{found[2]}" if found else None
 
 
 def logged_gpu_name(text: str) -> str:
+    """Return the name of the device that trtexec selected, or "" if the log has none."""
     return found[1].strip() if (found := _DEVICE_NAME.search(text)) else ""
 
 
 def logged_gpu(text: str) -> Gpu | None:
-    """From trtexec's device section. A Jetson's clocks there mislead, so its name is used."""
+    """Return the GPU's figures from trtexec's device section, or else by its name.
+
+    A Jetson's clocks there mislead, so its name is used.
+    """
     name = logged_gpu_name(text)
     figures = [pattern.search(text) for pattern in _DEVICE_FIGURES]
     capability = _TARGET.search(text)

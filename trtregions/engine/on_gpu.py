@@ -1,4 +1,4 @@
-"""The steps that need a GPU: the engine inspector, the profiler and latency."""
+"""Runs the steps that need a GPU: the engine inspector, the profiler and the latency test."""
 
 import fnmatch
 import math
@@ -19,6 +19,7 @@ _NO_GRAPH = "The engine cannot be a CUDA graph, so its latency includes the laun
 
 
 def inspect_engine(trt: Any, job: Job, logger: Any, serialized: Any) -> dict[str, Any]:
+    """Load a serialized engine and return its inspector JSON, with times if the job asks."""
     runtime = trt.Runtime(logger)
     for library in job.dynamic_plugins:
         runtime.get_plugin_registry().load_library(library)
@@ -53,7 +54,10 @@ def _tensors(trt: Any, engine: Any, mode: str) -> list[str]:
 
 
 def _set_shapes(trt: Any, job: Job, context: Any) -> dict[str, Any]:
-    """Gives the values of the inputs that hold shapes. The context points into them."""
+    """Set the context's input shapes, and return the values of the inputs that hold shapes.
+
+    The context points into those arrays, so they must outlive it.
+    """
     engine, host_values = context.engine, {}
     inputs = _tensors(trt, engine, "INPUT")
     given = {}
@@ -121,7 +125,7 @@ def _byte_size(context: Any, name: str) -> int:
 
 
 def _random_inputs(trt: Any, context: Any, host_values: dict[str, Any]) -> dict[str, bytes]:
-    """Raw bytes, since NumPy lacks several of the types."""
+    """Return made-up content for each input, as raw bytes, since NumPy lacks several types."""
     engine, rng, contents = context.engine, np.random.default_rng(0), {}
     for name in _tensors(trt, engine, "INPUT"):
         if name in host_values:
@@ -139,7 +143,7 @@ def _random_inputs(trt: Any, context: Any, host_values: dict[str, Any]) -> dict[
 
 
 def profile_layers(trt: Any, context: Any, enqueue: Callable[[], None]) -> list[tuple[str, float]]:
-    """Each layer's median time. With a profiler attached, an enqueue is synchronous."""
+    """Return each layer's median time. With a profiler attached, an enqueue is synchronous."""
     samples: dict[tuple[str, int], list[float]] = defaultdict(list)
     seen: Counter[str] = Counter()
 

@@ -16,7 +16,7 @@ Shapes = Mapping[str, Sequence[int] | int]  # an input's shape, or the size of a
 
 @dataclass(frozen=True, kw_only=True)
 class BuildOptions:
-    """How to get an engine's layers. Each field is the command-line flag of the same name."""
+    """The options for getting an engine's layers. Each field is the flag of the same name."""
 
     backend: str = "auto"
     sm: int | None = None
@@ -46,10 +46,12 @@ class BuildOptions:
 
     @property
     def names_trtexec(self) -> bool:
+        """Whether an option is set that only the trtexec backend takes."""
         return self.host is not None or bool(self.trtexec or self.trtexec_args)
 
     @property
     def allows_other_types(self) -> bool:
+        """Whether the options ask for weak typing, in which the builder may choose types."""
         return self.fp16 or self.bf16 or self.int8 or self.best or self.strongly_typed is False
 
     def __post_init__(self) -> None:

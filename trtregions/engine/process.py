@@ -42,6 +42,10 @@ def run_build(
     progress: Progress,
     tactics: TimingCache | None = None,
 ) -> dict[str, Any]:
+    """Build a staged model in a child process, and return the worker's result.
+
+    `tactics` seeds the builder's timing cache and is updated afterwards.
+    """
     with _scratch() as folder:
         model, data = staged.write(folder)
         own = folder / "timing.cache"
@@ -58,12 +62,13 @@ def run_build(
 
 
 def run_engine(engine: Path, job: Job, timeout: float, progress: Progress) -> dict[str, Any]:
+    """Load and inspect an engine file in a child process, and return the worker's result."""
     with _scratch() as folder:
         return _ask(folder, job, {"engine": str(engine)}, timeout, progress)
 
 
 def run_probe(job: Job) -> str:
-    """The compiler's version, once it has made a builder."""
+    """Start the compiler in a child process, and return its version once it has made a builder."""
     with _scratch() as folder:
         return str(_ask(folder, job, {}, _PROBE_SECONDS, lambda _: None)["version"])
 
@@ -80,6 +85,7 @@ def _scratch() -> Iterator[Path]:
 def _ask(
     folder: Path, job: Job, files: dict[str, str], timeout: float, progress: Progress
 ) -> dict[str, Any]:
+    """Run the worker on one request, and return its result or raise its error."""
     request = {"job": dataclasses.asdict(job), **files}
     (folder / "request.json").write_text(json.dumps(request), encoding="utf-8")
     command, output = [sys.executable, "-c", _BOOTSTRAP, str(folder), *sys.path], folder / "output"
@@ -95,6 +101,7 @@ def _ask(
 
 
 def tidy(message: str, job: Job) -> str:
+    """Return a compiler's error message without source locations and misleading lines."""
     lines = [line for line in message.split("\n") if line.strip()]
     real = [line for line in lines[1:] if job.on_gpu or not _SPURIOUS.search(line)]
     text = _SOURCE_PLACE.sub("", "\n  ".join(lines[:1] + (real or lines[1:])))
@@ -104,6 +111,10 @@ def tidy(message: str, job: Job) -> str:
 def supervise(
     command: Sequence[str], output: Path, timeout: float, progress: Progress, step: str
 ) -> int:
+    """Run a command with its output in the file `output`, and return its exit code.
+
+    It reports progress from `step` on, and kills the process on a timeout or any other exception.
+    """
     deadline = time.monotonic() + timeout
     with (
         workspace() as shared,
@@ -131,12 +142,14 @@ def supervise(
 
 
 def timed_out(timeout: float) -> BuildError:
+    """Return the error for a build that ran past `timeout` seconds."""
     return UnfinishedBuildError(
         f"The build timed out after {timeout:g} s. Allow more with --timeout."
     )
 
 
 def crashed(code: int, last_words: str) -> BuildError:
+    """Return the error for a build process that died. One killed from outside is unfinished."""
     is_signal = -code in list(signal.Signals)
     cause = f"signal {-code}, {signal.strsignal(-code)}" if is_signal else f"exit code {code}"
     was_killed = is_signal and signal.Signals(-code).name in _FROM_OUTSIDE

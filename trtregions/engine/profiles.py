@@ -27,10 +27,12 @@ _MIN_MATCHED = 0.9
 
 
 def looks_like_profile(text: str) -> bool:
+    """Tell whether text holds per-layer times from trtexec, as JSON or as a table."""
     return '"averageMs"' in text or '"medianMs"' in text or bool(_TABLE_START.search(text))
 
 
 def with_profile(engine: EngineInfo, path: PathLike) -> EngineInfo:
+    """Return the engine with the per-layer times from a profile file or a trtexec log."""
     text = read_text(path, "profile")
     tables = _TABLE_START.split(undecorated(text))[1:]
     times = _table_times(tables[-1]) if tables else times_in(text)
@@ -48,6 +50,7 @@ def with_profile(engine: EngineInfo, path: PathLike) -> EngineInfo:
 
 
 def with_matched_times(engine: EngineInfo, times: Times, label: str) -> EngineInfo:
+    """Return the engine with these times, or raise InputError if too few match its layers."""
     timed = with_times(engine, times)
     matched = sum(layer.ms is not None for layer in timed.layers)
     kernels = [layer for layer in timed.layers if layer.is_kernel]
@@ -68,7 +71,7 @@ def with_matched_times(engine: EngineInfo, times: Times, label: str) -> EngineIn
 
 
 def with_times(engine: EngineInfo, times: Times) -> EngineInfo:
-    """Join on the name and, where a name repeats, on its occurrence."""
+    """Give each layer its time, by its name and, where a name repeats, by its occurrence."""
     queues: dict[str, deque[float]] = defaultdict(deque)
     for name, ms in times:
         queues[name].append(ms)
@@ -80,7 +83,7 @@ def with_times(engine: EngineInfo, times: Times) -> EngineInfo:
 
 
 def latency_in(text: str) -> Latency:
-    """From the file of trtexec --exportTimes, which leaves out the warm-up."""
+    """Return the latency in the file of trtexec --exportTimes, which leaves out the warm-up."""
     samples = [float(ms) for ms in _COMPUTE_TIME.findall(text)]
     if not samples or not text.rstrip().endswith("]"):
         raise BackendError("trtexec's file of times is empty or cut off. Check the free space.")
@@ -89,7 +92,7 @@ def latency_in(text: str) -> Latency:
 
 
 def times_in(text: str) -> Times:
-    """From the file of trtexec --exportProfile."""
+    """Return the layers' names and times in the file of trtexec --exportProfile."""
     try:
         entries = [entry for entry in json.loads(text, strict=False) if "name" in entry]
         times = [(str(e["name"]), float(e.get("medianMs", e.get("averageMs")))) for e in entries]
@@ -105,7 +108,7 @@ def times_in(text: str) -> Times:
 
 
 def _table_times(table: str) -> Times:
-    """The table of trtexec --dumpProfile, which has the name first or last."""
+    """Return the times in the table of trtexec --dumpProfile, which has the name first or last."""
     rows = [_ROW_PREFIX.sub("", line, 1).strip(" ") for line in table.split("\n")[1:]]
     rows = [row for row in rows if row]
     if not rows:

@@ -6,4 +6,4 @@ Progress = Callable[[str], None]
 
 
 def silent(_: str) -> None:
-    """The progress callback of a caller who gave none."""
+    """Ignore a step. This is the progress callback of a caller who gave none."""

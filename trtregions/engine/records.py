@@ -19,6 +19,8 @@ class Latency(NamedTuple):
 
 @dataclass(frozen=True)
 class Evidence:
+    """The origin of an engine's layers: the backend or file, the compiler and its settings."""
+
     source: str  # inspector, trtexec, rtx-plan, predicted, mock or file
     version: str | None = None
     target: str | None = None
@@ -50,7 +52,7 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Deployment:
-    """What the findings, edits and estimates are for."""
+    """The compiler and GPU that the findings, edits and estimates are for."""
 
     compiler: str  # tensorrt or rtx
     release: str | None
@@ -62,6 +64,8 @@ class Deployment:
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """A tensor that a kernel reads or writes."""
+
     name: str
     shape: Sequence[int]  # -1 where dynamic
     dtype: str | None

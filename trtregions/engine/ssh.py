@@ -1,7 +1,8 @@
-"""Another Linux machine, through one connection of the user's own ssh. It needs only a shell.
+"""Runs commands on another Linux machine, through one connection of the user's own ssh.
 
-The remote shell runs each line that it reads, and answers with its output and a mark. When its
-input ends, for whatever reason, it kills the running program and removes its folder.
+That machine needs only a shell. The remote shell runs each line that it reads, and answers with its
+output and a mark. When its input ends, for whatever reason, it kills the running program and
+removes its folder.
 """
 
 import contextlib
@@ -39,6 +40,8 @@ _CLOSING_SECONDS = 5
 
 
 class Host(contextlib.ExitStack):
+    """A remote `Machine`. Entering it connects, and leaving it removes the remote folder."""
+
     def __init__(self, name: str) -> None:
         super().__init__()
         if not name or name.startswith("-"):
@@ -60,9 +63,11 @@ class Host(contextlib.ExitStack):
         return self
 
     def path(self, name: str) -> str:
+        """Return the path of a file in the host's private folder."""
         return f"{self._folder}/{name}"
 
     def put(self, name: str, size: int, chunks: Iterable[bytes], progress: Progress) -> None:
+        """Send a file to the private folder. The chunks must add up to `size` bytes."""
         step = f"sending to {self.name}"
         # Every byte is read even if the disk is full, or the rest would be taken for commands.
         store = f"{{ cat >{_quote(self.path(name))} || {{ cat >/dev/null; false; }}; }} 2>&1"
@@ -80,14 +85,19 @@ class Host(contextlib.ExitStack):
             raise self._failure("write a file", output.decode(errors="replace"))
 
     def take(self, name: str) -> bytes:
+        """Fetch a file from the private folder and remove it. Return no bytes if there is none."""
         file = _quote(self.path(name))
         return self._ask(f"cat {file} 2>/dev/null; rm -f {file}")[1]
 
     def has(self, path: str) -> bool:
+        """Tell whether the host has a file at `path`."""
         return not self._ask(f"test -f {_quote(path)}")[0]
 
     def find(self, program: str, patterns: Sequence[str]) -> str | None:
-        """`patterns` are our own, and the shell expands them."""
+        """Return the program on the host's PATH, else the last match of the first pattern with any.
+
+        `patterns` are our own, and the shell expands them.
+        """
         named = f'"$HOME"/{_quote(program[2:])}' if program.startswith("~/") else _quote(program)
         for pattern in (f'"$(command -v -- {named})"', *patterns):
             search = f'for f in {pattern}; do [ -f "$f" ] && [ -x "$f" ] && echo "$f"; done'
@@ -96,6 +106,7 @@ class Host(contextlib.ExitStack):
         return None
 
     def run(self, command: Sequence[str], timeout: float, progress: Progress) -> tuple[int, str]:
+        """Run a command, and return its exit code (negative for a signal) and all its output."""
         self._request(_RUN.format(" ".join(map(_quote, command))))
         start = time.monotonic()
         code, output = self._answer(timeout, progress)
@@ -181,6 +192,7 @@ class Host(contextlib.ExitStack):
         self._ssh.wait()
 
     def _lost(self) -> BackendError:
+        """Close the connection, and return the error that says why it failed."""
         self._hang_up()
         self._errors.seek(0)
         said = " ".join(self._errors.read().decode(errors="replace").strip().splitlines()[-2:])
@@ -202,5 +214,5 @@ class Host(contextlib.ExitStack):
 
 
 def _quote(word: str) -> str:
-    """A request is one line, so a line break travels as a variable."""
+    """Quote a word for the shell. A request is one line, so a line break travels as a variable."""
     return shlex.quote(word).replace("\n", "'\"$nl\"'")

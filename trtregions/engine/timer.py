@@ -17,7 +17,7 @@ Enqueue = Callable[[], None]
 
 
 def cuda_runtime() -> Any:
-    """The library, wherever Polygraphy finds it."""
+    """Return the CUDA runtime library, wherever Polygraphy finds it, or raise BackendError."""
     from polygraphy import cuda
     from polygraphy.exception import PolygraphyException
 
@@ -30,7 +30,7 @@ def cuda_runtime() -> Any:
 
 
 class Cuda(ExitStack):
-    """One stream, and what was made for it. All is released at the end."""
+    """One CUDA stream with its buffers, events and graphs, all released when the block ends."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -38,10 +38,12 @@ class Cuda(ExitStack):
         self.stream = self._make("cudaStreamCreate", "cudaStreamDestroy")
 
     def call(self, name: str, *arguments: object) -> None:
+        """Call a function of the CUDA runtime, and raise BackendError if it fails."""
         if status := getattr(self._library, name)(*arguments):
             raise BackendError(f"Cannot time the engine: {name} gave CUDA error {status}.")
 
     def buffer(self, size: int, content: bytes | None = None) -> int:
+        """Allocate device memory, copy `content` into it if given, and return its address."""
         address = self._make("cudaMalloc", "cudaFree", ctypes.c_size_t(max(size, 1)))
         if content:
             host_to_device = 1
@@ -49,10 +51,14 @@ class Cuda(ExitStack):
         return address.value or 0
 
     def wait(self) -> None:
+        """Wait until the stream has finished its work."""
         self.call("cudaStreamSynchronize", self.stream)
 
     def captured(self, enqueue: Enqueue) -> Enqueue | None:
-        """None where the work cannot be a graph, as with sizes that depend on the data."""
+        """Capture the work as a CUDA graph, and return a function that launches it.
+
+        Return None where the work cannot be a graph, as with sizes that depend on the data.
+        """
         graph, library = ctypes.c_void_p(), self._library
         self.call("cudaStreamBeginCapture", self.stream, _CAPTURE_THREAD_LOCAL)
         try:
@@ -71,7 +77,7 @@ class Cuda(ExitStack):
         return lambda: self.call("cudaGraphLaunch", runnable, self.stream)
 
     def latency(self, enqueue: Enqueue) -> list[float]:
-        """Median, quartiles and count of the GPU time between two events."""
+        """Time the work between two events; return the median and quartiles in ms, and the runs."""
         events = [
             [self._make("cudaEventCreate", "cudaEventDestroy") for _ in "se"]
             for _ in range(_IN_FLIGHT)

@@ -1,4 +1,4 @@
-"""One timing cache for the builds on a GPU, so that noise does not pick other tactics each time."""
+"""Shares one timing cache among a GPU's builds, so that noise does not keep changing tactics."""
 
 import contextlib
 import re
@@ -15,7 +15,10 @@ _MOST_BYTES = 1 << 31
 
 
 class TimingCache:
-    """A cache is valid for one GPU and release, so each has a file of its own."""
+    """The content of TensorRT's timing cache, and the file that keeps it between runs.
+
+    A cache is valid for one GPU and release, so each has a file of its own.
+    """
 
     def __init__(self, options: BuildOptions, gpu: str, version: str) -> None:
         owner = re.sub(r"[^\w.]+", "-", f"{gpu} {version}")
@@ -28,6 +31,7 @@ class TimingCache:
         self.content = read_bytes(seed, "timing cache", _MOST_BYTES) if seed else b""
 
     def update(self, content: bytes) -> None:
+        """Take the cache that a build left, and save it if it has changed."""
         if not content or content == self.content:
             return
         self.content = content
@@ -40,5 +44,6 @@ class TimingCache:
 
 
 def timing_cache_for(options: BuildOptions, gpu: str, version: str) -> TimingCache:
+    """Return the workspace's one timing cache for this GPU and release."""
     with workspace() as shared:
         return shared.once(("timing", gpu, version), lambda: TimingCache(options, gpu, version))

@@ -1,4 +1,4 @@
-"""The backend in which NVIDIA's trtexec builds, inspects and times, and we read its files."""
+"""Runs NVIDIA's trtexec to build, inspect and time an engine, and reads the files it writes."""
 
 import dataclasses
 import os
@@ -45,6 +45,8 @@ _GUESSED_SHAPE = re.compile(r"dynamic shape: (.*?)Automatically setting shape to
 
 
 class Program(NamedTuple):
+    """One trtexec executable, with its release and the GPU that it sees."""
+
     path: str
     version: str
     release: Release
@@ -55,6 +57,7 @@ class Program(NamedTuple):
 
 
 def find(options: BuildOptions) -> str | None:
+    """Return the path of trtexec on the machine that builds, or None if there is none."""
     machine = machine_for(options.host)
     if options.trtexec:
         given = os.fspath(options.trtexec)
@@ -66,7 +69,7 @@ def find(options: BuildOptions) -> str | None:
 
 
 def program(options: BuildOptions) -> Program:
-    """Asked once in a run."""
+    """Return trtexec's release and GPU, or raise BackendError. It is probed once in a run."""
     with workspace() as shared:
         found = shared.once(
             ("trtexec", options.host, str(options.trtexec)), partial(_probe, options)
@@ -110,6 +113,7 @@ def _probe(options: BuildOptions) -> Program | BackendError:
 def build(
     staged: StagedModel, job: Job, options: BuildOptions, progress: Progress
 ) -> dict[str, Any]:
+    """Build a staged model with trtexec, and return its layer info and any times."""
     found, machine = program(options), machine_for(options.host)
     flags = builder_flags(job, arguments.abilities(found.version, found.release))
     extra = [arguments.in_plain_names(a, *staged.plain_names()) for a in job.extra_arguments]
@@ -128,7 +132,10 @@ def build(
 
 
 def load(engine: str, job: Job, options: BuildOptions, progress: Progress) -> dict[str, Any]:
-    """With a host, an engine that is not here is taken to lie there."""
+    """Load a built engine with trtexec, and return its layer info and any times.
+
+    With a host, an engine that is not here is taken to lie there.
+    """
     found, machine, file = program(options), machine_for(options.host), Path(engine)
     if options.host and file.is_file():
         machine.put(arguments.ENGINE, file.stat().st_size, _chunks(file), progress)
@@ -140,7 +147,10 @@ def load(engine: str, job: Job, options: BuildOptions, progress: Progress) -> di
 
 
 def _send(staged: StagedModel, machine: Machine, progress: Progress) -> None:
-    """Weights that an earlier build of this run has sent stay where they are."""
+    """Put the model and its weights into the machine's private folder.
+
+    Weights that an earlier build of this run has sent stay where they are.
+    """
     with workspace() as shared:
         placed = shared.once(("weights", machine.name), dict[bytes, Extent])
     name = f"weights-{len(placed)}"
@@ -190,7 +200,7 @@ def _failure(code: int, output: str, machine: Machine, command: str) -> TrtRegio
 
 
 def _unusable(output: str, machine: Machine) -> BackendError | None:
-    """A fault of the machine, for which no model is to blame."""
+    """Return an error if the output shows a fault of the machine, not of the model."""
     if found := _NO_LIBRARY.search(output):
         return BackendError(
             f"trtexec cannot start on {machine.name}: {found[0].strip()}. Put that library's "
@@ -215,4 +225,4 @@ def _last_line(output: str) -> str:
 
 
 def _silent(_: str) -> None:
-    """A probe is too quick to report."""
+    """Ignore a step, since a probe is too quick to report."""

@@ -1,4 +1,7 @@
-"""trtexec's command line. Each flag is checked against sampleOptions.cpp of 8.6, 10 and 11."""
+"""Writes trtexec's command line.
+
+Each flag is checked against sampleOptions.cpp of 8.6, 10 and 11.
+"""
 
 import fnmatch
 from collections.abc import Callable, Mapping, Sequence
@@ -30,11 +33,13 @@ Locate = Callable[[str], str]
 
 
 def abilities(version: str, release: Release) -> Abilities:
+    """Return the typing modes and flags that this release of trtexec has."""
     is_weak = release < (11, 0)
     return Abilities(version, release >= (9, 0), is_weak, is_weak and release >= (9, 0))
 
 
 def to_build(job: Job, flags: Sequence[str], release: Release, path: Locate) -> list[str]:
+    """Return the arguments that build the staged model and export its layer info."""
     ours = [f"--onnx={path(MODEL)}", "--profilingVerbosity=detailed"]
     ours += flags if release < (11, 0) else []
     ours += [f"--builderOptimizationLevel={job.optimization_level}"]
@@ -46,12 +51,14 @@ def to_build(job: Job, flags: Sequence[str], release: Release, path: Locate) -> 
 
 
 def to_load(engine: str, job: Job, release: Release, path: Locate) -> list[str]:
+    """Return the arguments that load a built engine and export its layer info."""
     ours = [f"--loadEngine={engine}", "--profilingVerbosity=detailed"]
     ours += [f"--shapes={_shapes(job, 1)}"] if job.ranges else []
     return _with_the_rest(ours, job, release, path, needs_context=True)
 
 
 def check_extra(arguments: Sequence[str]) -> None:
+    """Raise InputError if --trtexec-args holds a flag that trtregions sets or cannot honour."""
     for name in (_name(argument).removeprefix("--") for argument in arguments):
         if name in _OWN_FLAGS.split():
             raise InputError(f"Give --{name} to trtregions itself, not inside --trtexec-args.")
@@ -65,7 +72,10 @@ def check_extra(arguments: Sequence[str]) -> None:
 
 
 def in_plain_names(argument: str, nodes: Mapping[str, str], inputs: Mapping[str, str]) -> str:
-    """The compiler sees a renamed copy, so the names in the user's own arguments change too."""
+    """Rewrite the node or input names in a user's trtexec argument to the staged model's.
+
+    The compiler sees a renamed copy, in which the user's own names do not exist.
+    """
     flag, _, value = argument.partition("=")
     if flag not in (*_NAMES_NODES, "--loadInputs"):
         return argument
@@ -87,6 +97,7 @@ def in_plain_names(argument: str, nodes: Mapping[str, str], inputs: Mapping[str,
 def _with_the_rest(
     ours: list[str], job: Job, release: Release, path: Locate, needs_context: bool
 ) -> list[str]:
+    """Add the export, plugin and timing flags, and then the user's, which overrule ours."""
     ours.append(f"--exportLayerInfo={path(LAYERS)}")
     ours += [f"--staticPlugins={plugin}" for plugin in job.plugins]
     ours += [f"--dynamicPlugins={plugin}" for plugin in job.dynamic_plugins]

@@ -1,4 +1,4 @@
-"""Which kernel reads which, by the names of their tensors."""
+"""Works out which kernel reads which, by the names of their tensors."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,10 @@ from trtregions.engine.layers import EngineInfo
 
 
 class Wiring:
-    """Buffers are reused, so a tensor's writer is the last layer before to write that name."""
+    """The kernels that each kernel reads from (`sources`) and that read it (`sinks`), by its id.
+
+    Buffers are reused, so a tensor's writer is the last layer before to write that name.
+    """
 
     def __init__(self, engine: EngineInfo, kernels: Sequence[Kernel]) -> None:
         self.sources: dict[int, list[Kernel]] = {}
@@ -25,10 +28,14 @@ class Wiring:
             last.update((tensor.name, writers) for tensor in layer.outputs)
 
     def reads_an_input(self, kernel: Kernel) -> bool:
-        """Generated kernels rename their tensors, so among them only the first is sure to."""
+        """Tell whether a kernel is known to read an input of the model.
+
+        Generated kernels rename their tensors, so among them only the first is sure to.
+        """
         is_named = bool(kernel.layer.inputs) and not kernel.layer.is_myelin
         return kernel.id == 0 or (is_named and not self.sources[kernel.id])
 
     def writes_an_output(self, kernel: Kernel) -> bool:
+        """Tell whether a kernel is known to write an output of the model."""
         is_named = kernel.layer.name.startswith("Reformatting CopyNode for Output")
         return kernel.id == len(self.sinks) - 1 or (is_named and not self.sinks[kernel.id])

@@ -1,4 +1,4 @@
-"""The build process: builds one model or loads one engine, and writes what TensorRT said as JSON.
+"""Builds one model or loads one engine in a child process, and writes the result as JSON.
 
 Both Python backends take this path. Only `trtregions.engine.on_gpu` needs a GPU.
 """
@@ -22,6 +22,7 @@ _Finish = Callable[[dict[str, Any]], NoReturn]
 
 
 def main(folder: str) -> None:
+    """Carry out request.json in `folder`, write result.json there, and end the process."""
     # TensorRT swallows a KeyboardInterrupt that is raised inside a Python logger.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     request = json.loads(Path(folder, "request.json").read_text(encoding="utf-8"))
@@ -52,7 +53,10 @@ def main(folder: str) -> None:
 
 
 def build(trt: Any, job: Job, model: Path, data_folder: Path, finish: _Finish) -> dict[str, Any]:
-    """Without a GPU the logged layers are the whole result, so `finish` gets them at once."""
+    """Parse and build a model, and return its layer info.
+
+    Without a GPU the logged layers are the whole result, so `finish` gets them at once.
+    """
     from polygraphy.backend.trt import engine_bytes_from_network
     from polygraphy.exception import PolygraphyException
 
@@ -97,13 +101,17 @@ def _inspect(trt: Any, job: Job, logger: Any, engine: Any) -> dict[str, Any]:
 
 
 def abilities(trt: Any) -> Abilities:
-    """They are probed, because RTX's version numbers restart at 1."""
+    """Return the typing modes and flags that the imported compiler has.
+
+    They are probed, because RTX's version numbers restart at 1.
+    """
     is_weak = hasattr(trt.BuilderFlag, "FP16")
     is_strong = not is_weak or hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
     return Abilities(trt.__version__, is_strong, is_weak, hasattr(trt.BuilderFlag, "BF16"))
 
 
 def network_flags(trt: Any, flags: list[str]) -> int:
+    """Return the bit mask for `create_network` that these builder flags call for."""
     creation = trt.NetworkDefinitionCreationFlag
     wanted = ["EXPLICIT_BATCH", "STRONGLY_TYPED"] if STRONG in flags else ["EXPLICIT_BATCH"]
     return sum(1 << int(getattr(creation, name)) for name in wanted if hasattr(creation, name))
@@ -165,7 +173,7 @@ def _load_plugins(trt: Any, job: Job, logger: Any) -> None:
 
 
 def _config_loader(job: Job, flags: list[str]) -> Any:
-    """Polygraphy's loaders ask for detailed verbosity by default."""
+    """Return Polygraphy's loader of the builder config. Its default verbosity is detailed."""
     if job.backend == "rtx":
         from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 

@@ -1,4 +1,4 @@
-"""What the builds of one command share: a private folder, a connection and a timing cache."""
+"""Holds what the builds of one command share: a private folder, a connection, a timing cache."""
 
 import tempfile
 from collections.abc import Callable, Hashable, Iterator
@@ -15,17 +15,20 @@ _T = TypeVar("_T")
 
 
 class Workspace(ExitStack):
+    """The resources of one command's builds, made on first use and released together."""
+
     def __init__(self) -> None:
         super().__init__()
         self._made: dict[Hashable, Any] = {}
 
     @property
     def folder(self) -> Path:
+        """The private temporary folder, which is removed even if this process is killed."""
         return self._guarded[0]
 
     @property
     def watch(self) -> Watch:
-        """Takes the process that is building, so that it cannot outlive this one."""
+        """A function that takes the id of the build process, so that it cannot outlive this one."""
         return self._guarded[1]
 
     @cached_property
@@ -37,6 +40,7 @@ class Workspace(ExitStack):
             raise no_room(error) from None
 
     def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """Return the value for `key`, and call `make` for it only the first time."""
         if key not in self._made:
             self._made[key] = make()
         made: _T = self._made[key]
@@ -48,7 +52,7 @@ _current = ContextVar[Workspace | None]("workspace", default=None)
 
 @contextmanager
 def workspace() -> Iterator[Workspace]:
-    """The one that is open, else a new one. As a decorator, it spans a function's builds."""
+    """Yield the open workspace, else a new one. As a decorator, it spans a function's builds."""
     if (existing := _current.get()) is not None:
         yield existing
         return
@@ -61,6 +65,7 @@ def workspace() -> Iterator[Workspace]:
 
 
 def no_room(error: OSError) -> UnfinishedBuildError:
+    """Return the error for a temporary folder that is full or cannot be written."""
     return UnfinishedBuildError(
         f"Cannot run the build in the temporary folder: {error}. Free space or set TMPDIR."
     )
