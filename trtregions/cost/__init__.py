@@ -1,1 +1,1 @@
-"""What kernels cost, and the one ranking of two engines."""
+"""Estimates what kernels cost, and holds the one ranking of two engines."""

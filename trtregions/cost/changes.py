@@ -1,4 +1,4 @@
-"""The differences of two engines, place by place, with the time that each place gained."""
+"""Lists the differences of two engines, place by place, with the time that each place gained."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,10 @@ class Part(NamedTuple):
 
 
 def changes(a: Attribution, b: Attribution) -> tuple[list[tuple[Part, Part]], bool]:
-    """The largest gain or loss first. Also tells whether the times are measured."""
+    """Return both engines' sides of each changed place, and whether the times are measured.
+
+    The largest gain or loss comes first.
+    """
     twins = counterparts(a.graph, b.graph)
     in_a = {other.id: a.graph.nodes[i].name for i, other in twins.items()}
     keys = ({n.id: n.name for n in a.graph.nodes}, {n.id: n.name for n in b.graph.nodes} | in_a)
@@ -52,7 +55,10 @@ def changes(a: Attribution, b: Attribution) -> tuple[list[tuple[Part, Part]], bo
 
 
 def _subjects(side: Attribution, kernels: Sequence[Kernel]) -> Mapping[int, list[Node]]:
-    """A kernel that only converts belongs to a neighbour, and best to one that changed too."""
+    """Return the nodes under which each kernel's change is reported, by the kernel's id.
+
+    A kernel that only converts belongs to a neighbour, and best to one that changed too.
+    """
     graph, wiring = side.graph, Wiring(side.engine, side.kernels)
     found = {kernel.id: list(filter(side.is_scored, side.members(kernel))) for kernel in kernels}
     has_changed = {kernel_id for kernel_id, nodes in found.items() if nodes}

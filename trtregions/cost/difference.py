@@ -18,6 +18,8 @@ from trtregions.match.attribution import Attribution
 
 @dataclass(frozen=True)
 class Difference:
+    """The comparison of two engines: the verdict, and the kernels and precisions that differ."""
+
     verdict: Verdict
     signals: tuple[Signals, Signals]
     estimate: Estimate | None
@@ -27,6 +29,7 @@ class Difference:
 
 
 def require_one_model(a: Graph, b: Graph) -> None:
+    """Raise InputError unless both graphs have as many convolutions, and as many MatMuls."""
     first, second = (
         Counter(node.op in ops.CONV for node in g.working_nodes(ops.CONV_MATMUL)) for g in (a, b)
     )
@@ -39,7 +42,10 @@ def require_one_model(a: Graph, b: Graph) -> None:
 
 
 def difference(a: Attribution, b: Attribution, labels: tuple[str, str]) -> Difference:
-    """`labels` are what the sentence about the estimate calls the two."""
+    """Compare the engines of two placements, which must be for one compiler and GPU.
+
+    `labels` are what the sentence about the estimate calls the two.
+    """
     first, second = a.engine.evidence, b.engine.evidence
     kinds = [
         (e.compiler, e.is_mock, e.is_predicted, s.target.compiler)
@@ -93,7 +99,7 @@ def _estimate(a: Attribution, b: Attribution, signals: tuple[Signals, Signals]) 
 def changed_kernels(
     a: Attribution, b: Attribution, key_a: Callable[[Node], str], key_b: Callable[[Node], str]
 ) -> tuple[list[Kernel], list[Kernel]]:
-    """The kernels of each engine that the other lacks. The keys identify a node in both."""
+    """Return the kernels of each engine that the other lacks. The keys identify a node in both."""
 
     def signature(side: Attribution, key: Callable[[Node], str], kernel: Kernel) -> Hashable:
         named = (side.graph.nodes[i] for i in (*kernel.nodes, *kernel.mentions))
@@ -110,7 +116,10 @@ def changed_kernels(
     in_both = named[0] & named[1]
 
     def unmatched(side: Attribution, own: list[Hashable], other: list[Hashable]) -> list[Kernel]:
-        """Copies of one size look alike, so those whose name the other has are matched first."""
+        """Return the kernels of one side that are left over after matching the other's.
+
+        Copies of one size look alike, so those whose name the other has are matched first.
+        """
         left, found = Counter(other), []
         for k in sorted(side.kernels, key=lambda k: (own[k.id], k.layer.name) not in in_both):
             left[own[k.id]] -= 1
@@ -128,7 +137,11 @@ def _sizes(side: Attribution) -> Counter[int | None]:
 
 
 def counterparts(a: Graph, b: Graph) -> Mapping[int, Node]:
-    """By name; where an export renamed nodes, by their order among operators of one type."""
+    """Map the ids of the nodes in `a` to the same nodes in `b`.
+
+    They match by name or, where an export renamed nodes, by their order among operators of one
+    type.
+    """
 
     def by_type(graph: Graph, other: Graph) -> dict[str, list[Node]]:
         lists: dict[str, list[Node]] = {}

@@ -1,4 +1,4 @@
-"""A kernel's time on a GPU, by a roofline with three fitted numbers.
+"""Estimates a kernel's time on a GPU, by a roofline with three fitted numbers.
 
 scripts/benchmark_cost.py fits them, and measures the error on engines that it left out.
 """
@@ -10,6 +10,8 @@ from trtregions.targets.gpus import Gpu
 
 
 class Roofline(NamedTuple):
+    """The fitted numbers of the time model: a launch cost, and factors on the two ideal times."""
+
     launch_ms: float
     compute: float  # time over that at the GPU's peak
     memory: float  # time over that at its full bandwidth
@@ -25,13 +27,14 @@ _MIN_USES_OF_A_WEIGHT_BYTE = 8  # below this, as at batch 1, a kernel splits its
 
 
 def estimate_ms(work: Work, gpu: Gpu, model: Roofline = FITTED) -> float | None:
+    """Return a kernel's estimated time, or None if some of its work is unknown."""
     if (terms := bounds_ms(work, gpu)) is None:
         return None
     return model.launch_ms + model.compute * terms[0] + model.memory * terms[1]
 
 
 def bounds_ms(work: Work, gpu: Gpu) -> tuple[float, float] | None:
-    """The time that its arithmetic and its memory traffic would each take at the GPU's peak."""
+    """Return the times of a kernel's arithmetic and of its memory traffic, at the GPU's peak."""
     if work.macs is None or work.bytes is None or work.weight_bytes is None:
         return None
     is_depthwise = work.channels == 1  # which leaves Tensor Cores nothing to sum over
@@ -47,7 +50,7 @@ def bounds_ms(work: Work, gpu: Gpu) -> tuple[float, float] | None:
 
 
 def peak_shares(work: Work, gpu: Gpu, ms: float | None) -> tuple[float | None, float | None]:
-    """How much of the GPU's arithmetic peak and of its bandwidth a measured kernel reached."""
+    """Return the shares of the GPU's arithmetic peak and bandwidth that a timed kernel reached."""
     if not ms or work.bytes is None:
         return None, None
     arithmetic = 2e3 * work.macs / gpu.peak(work.precision) / ms if work.macs else None

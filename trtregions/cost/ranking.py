@@ -1,4 +1,4 @@
-"""The measures that rank two placements, and the verdict that they support."""
+"""Measures the signals that rank two placements, and gives the verdict that they support."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -24,13 +24,15 @@ SIZE_SLACK = 0.05
 
 
 class Verdict(NamedTuple):
+    """The outcome of ranking two engines: which is better, why, and on what basis."""
+
     winner: str  # a, b, same or needs-timing
     reason: str
     basis: str = "counts"  # or latency, profile or estimate
 
 
 class Meter:
-    """Measures a whole engine, or any set of its kernels."""
+    """A source of ranking signals for a whole engine, or for any set of its kernels."""
 
     def __init__(self, attribution: Attribution) -> None:
         self._attribution, self._costs = attribution, Costs.of(attribution)
@@ -40,11 +42,13 @@ class Meter:
         self._wasted = {node.id for node in attribution.wasted_operators()}
 
     def whole(self) -> Signals:
+        """Return the signals of the whole engine, with its latency if that was measured."""
         signals = self.of(self._attribution.kernels, self._attribution.engine.latency)
         # The error was measured on whole engines, so it does not hold for a few kernels.
         return dataclasses.replace(signals, estimate_is_checked=not self._costs.unchecked())
 
     def of(self, chosen: Iterable[Kernel], latency: Latency | None = None) -> Signals:
+        """Return the signals of the chosen kernels. Their estimate counts as unchecked."""
         attribution, kernels = self._attribution, list(chosen)
         nodes = [node for kernel in kernels for node in attribution.members(kernel)]
         low = [
@@ -75,6 +79,10 @@ def _total(parts: list[int | None]) -> int | None:
 
 
 def judge(a: Signals, b: Signals) -> Verdict:
+    """Rank two engines by the best evidence that both have.
+
+    That is their latency, else their kernel times, else an estimate or the counts.
+    """
     if a.latency and b.latency:
         spread = max(a.latency.high - a.latency.low, b.latency.high - b.latency.low)
         noise = max(spread, MIN_NOISE * min(a.latency.median, b.latency.median))
@@ -107,7 +115,7 @@ def _by_counts(a: Signals, b: Signals) -> Verdict:
 
 
 def plausible_range(ratio: float) -> tuple[float, float]:
-    """What a ratio of two estimates may really be, by the estimate's measured error."""
+    """Return the range in which a ratio of two estimates may lie, by the measured error."""
     return ratio / (1 + ERROR), ratio * (1 + ERROR)
 
 
@@ -119,7 +127,10 @@ def _by_time(basis: str, a: float, b: float, noise: float) -> Verdict:
 
 
 def _by_sizes(a: Signals, b: Signals) -> Verdict:
-    """Equal counts can hide unequal operators: a 7x7 Conv in 8 bits for a 1x1, or 4-bit weights."""
+    """Rank two engines with equal counts by their 8-bit multiply-adds and bytes of weights.
+
+    Equal counts can hide unequal operators: a 7x7 Conv in 8 bits for a 1x1, or 4-bit weights.
+    """
 
     def leads(x: Signals, y: Signals) -> list[str]:
         sizes = {
@@ -141,7 +152,7 @@ def _by_sizes(a: Signals, b: Signals) -> Verdict:
 
 
 def _counts(signals: Signals) -> dict[str, int]:
-    """More is better."""
+    """Return the counts by their descriptions, signed so that more is better."""
     return {
         "more fused attention": signals.attention_fused,
         "fewer operators with wasted Q/DQ": -signals.wasted_qdq,
@@ -165,7 +176,7 @@ def _leads(name: str, x: Signals, y: Signals) -> str:
 
 
 def _advantage(x: Signals, y: Signals) -> str | None:
-    """Why `x` is clearly better than `y`, if it is.
+    """Return why `x` is clearly better than `y`, or None if it is not.
 
     Bytes alone reward a fall back to FP16, and 8-bit operators alone reward unfused attention.
     """

@@ -8,6 +8,8 @@ from trtregions.engine.records import Latency, TensorInfo
 
 @dataclass(frozen=True)
 class Time:
+    """An engine's measured and estimated time, split by kind of kernel and by precision."""
+
     measured_ms: float | None  # the sum of the profile's kernel times
     estimated_ms: float | None
     basis: str | None  # of the two splits: profile or estimate
@@ -20,7 +22,7 @@ class Time:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A's estimated time over B's."""
+    """The ratio of A's estimated time to B's, with its plausible range."""
 
     ratio: float
     low: float
@@ -31,6 +33,8 @@ class Estimate:
 
 @dataclass(frozen=True)
 class KernelInfo:
+    """One kernel with its nodes, its precision, its work and its time."""
+
     name: str
     type: str | None
     nodes: Sequence[str]
@@ -48,6 +52,8 @@ class KernelInfo:
 
 @dataclass(frozen=True)
 class KernelDetails(KernelInfo):
+    """A kernel as `engine` reports it, with its tensors, its tactic and its use of the GPU."""
+
     inputs: Sequence[TensorInfo]
     outputs: Sequence[TensorInfo]
     tactic: str | None
@@ -58,6 +64,8 @@ class KernelDetails(KernelInfo):
 
 @dataclass(frozen=True)
 class Signals:
+    """The counts and times by which two engines, or two sets of kernels, are ranked."""
+
     kernels: int
     bytes: int | None  # None where the evidence has no tensors, or hides kernels
     low_precision_ops: int
@@ -75,6 +83,8 @@ class Signals:
 
 @dataclass(frozen=True)
 class PrecisionChange:
+    """A Conv or MatMul that runs in different precisions in the engines A and B."""
+
     node: str  # its name in A
     op: str
     a: str | None

@@ -1,4 +1,4 @@
-"""What a fix is likely to gain: the share of each kernel's time that the estimate says it saves."""
+"""Estimates what a fix is likely to gain, as the share of each kernel's time that it saves."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from trtregions.qdq.formats import INT8
 
 
 class Saving(NamedTuple):
+    """The effect of a fix on one kernel: it is removed, moves less, or computes in another type."""
+
     kernel: Kernel
     is_removed: bool = False
     bytes: int = 0  # that it no longer moves
@@ -19,6 +21,7 @@ class Saving(NamedTuple):
 
 
 def removed(kernels: Iterable[Kernel]) -> list[Saving]:
+    """Return the savings of a fix that removes these kernels."""
     return [Saving(kernel, is_removed=True) for kernel in kernels]
 
 
@@ -34,7 +37,10 @@ def in_8_bits(kernel: Kernel) -> Saving:
 
 
 def gain_ms(savings: Iterable[Saving], costs: Costs) -> float:
-    """A kernel that several places share counts once, with its largest saving."""
+    """Return the total time that these savings are likely to gain.
+
+    A kernel that several places share counts once, with its largest saving.
+    """
     best: dict[int, float] = {}
     for saving in savings:
         gain = costs.ms(saving.kernel) * _share(saving, costs)

@@ -1,4 +1,4 @@
-"""The cost of each kernel of an engine, and how its time adds up."""
+"""Computes the cost of each kernel of an engine, and adds up its time."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +17,8 @@ _UNCHECKED_TYPES = ("fp8", "int4", "fp4")
 
 
 class Costs:
+    """The work and the estimated time of each kernel of one engine, indexed by the kernel's id."""
+
     def __init__(
         self,
         kernels: Sequence[Kernel],
@@ -33,18 +35,26 @@ class Costs:
 
     @classmethod
     def of(cls, attribution: Attribution) -> "Costs":
+        """Return the costs of an attribution's kernels on its target."""
         evidence = attribution.engine.evidence
         return cls(attribution.kernels, evidence, attribution.target, attribution.graph)
 
     def ms(self, kernel: Kernel) -> float:
-        """Measured where the engine has a profile, else estimated. The two are never mixed."""
+        """Return a kernel's time: measured where the engine has a profile, else estimated.
+
+        The two are never mixed, and an unknown time is 0.
+        """
         return (kernel.layer.ms if self.is_measured else self.estimates[kernel.id]) or 0.0
 
     def total_ms(self) -> float | None:
+        """Return the sum of the measured kernel times, else the estimate, if there is one."""
         return sum(map(self.ms, self.kernels)) if self.is_measured else self.estimated_ms()
 
     def estimated_ms(self, chosen: Iterable[Kernel] | None = None) -> float | None:
-        """None where too much of the work is hidden for a total to mean anything."""
+        """Return the estimated time of the chosen kernels, or of all.
+
+        It is None where too much of the work is hidden for a total to mean anything.
+        """
         kernels = self.kernels if chosen is None else list(chosen)
         known = [ms for kernel in kernels if (ms := self.estimates[kernel.id]) is not None]
         if len(known) < _MIN_ESTIMATED_SHARE * len(kernels) or any(
@@ -54,6 +64,7 @@ class Costs:
         return sum(known)
 
     def time(self) -> Time:
+        """Describe the engine's time for a result: its totals, splits and caveats."""
         total = self.total_ms()
         return Time(
             measured_ms=total if self.is_measured else None,
@@ -67,6 +78,7 @@ class Costs:
         )
 
     def caveats(self) -> list[str]:
+        """Return notes on what the estimates leave out or assume."""
         notes = []
         if missing := sum(ms is None for ms in self.estimates):
             notes.append(
@@ -89,7 +101,7 @@ class Costs:
         ]
 
     def unchecked(self) -> list[str]:
-        """What in this engine no measured engine had."""
+        """Return the types and the compiler in this engine that no measured engine had."""
         layers = [kernel.layer for kernel in self.kernels]
         types = {t.dtype for layer in layers for t in (*layer.inputs, *layer.constants)}
         types.update(layer.weights.dtype for layer in layers if layer.weights)
@@ -106,7 +118,7 @@ class Costs:
 
 
 def with_article(gpu_name: str) -> str:
-    """A model number is read letter by letter."""
+    """Put "a" or "an" before a GPU's name. A model number is read letter by letter."""
     is_spelled = not gpu_name[1:2].islower() and not gpu_name.startswith("TITAN")
     return (
         f"{'an' if gpu_name[:1] in ('AEFHILMNORSX' if is_spelled else 'AEIO') else 'a'} {gpu_name}"
@@ -114,5 +126,8 @@ def with_article(gpu_name: str) -> str:
 
 
 def precision_class(kernel: Kernel) -> str:
-    """A Reformat stands between two precisions or layouts, and computes in none."""
+    """Return the label under which a kernel's time is split by precision.
+
+    A Reformat stands between two precisions or layouts and computes in none, so it has its own.
+    """
     return "reformat" if kernel.layer.is_reformat else kernel.precision or "unknown"

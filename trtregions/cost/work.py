@@ -1,4 +1,4 @@
-"""What a kernel has to do: its kind, multiply-adds and bytes."""
+"""Works out what a kernel has to do: its kind, multiply-adds and bytes."""
 
 import math
 from collections.abc import Sequence
@@ -21,6 +21,8 @@ _QUANTIZING_STEMS = ("MulMinMaxRounCast", "MulMinMaxRouCas")
 
 
 class Work(NamedTuple):
+    """The arithmetic and memory traffic of one kernel. None stands for an unknown amount."""
+
     kind: str
     precision: str | None
     macs: int | None  # of convolutions and matrix multiplications alone
@@ -31,7 +33,11 @@ class Work(NamedTuple):
 
 
 def work_of(kernel: Kernel, graph: Graph | None = None, trust_graph: bool = True) -> Work:
-    """A recording may have other sizes than its graph, which then only fills the gaps."""
+    """Return a kernel's work, from its layer and, if there is a graph, from its nodes.
+
+    A recording may have other sizes than its graph. Without `trust_graph`, the graph only fills the
+    gaps.
+    """
     layer = kernel.layer
     nodes = [graph.nodes[i] for i in kernel.nodes] if graph else []
     kind = _kind(layer, nodes)
@@ -55,6 +61,7 @@ def work_of(kernel: Kernel, graph: Graph | None = None, trust_graph: bool = True
 
 
 def node_macs(graph: Graph, node: Node) -> int | None:
+    """Return the multiply-adds of a convolution or MatMul, or None if a size is unknown."""
     if node.op in ops.CONV:
         # Every element of one side meets a whole filter.
         side = node.output if node.op == "Conv" else node.input(0)
@@ -87,7 +94,10 @@ def _kind(layer: Layer, nodes: Sequence[Node]) -> str:
 
 
 def _is_dense(layer: Layer) -> bool:
-    """Classic TensorRT runs a fully connected layer as a convolution over one pixel."""
+    """Tell whether a convolution layer is really a fully connected one.
+
+    Classic TensorRT runs a fully connected layer as a convolution over one pixel.
+    """
     is_flat = all(set(t.dims[2:]) <= {1} for t in (*layer.inputs, *layer.outputs))
     return is_flat and "conv" not in layer.name.lower() and bool(layer.outputs)
 
@@ -95,7 +105,7 @@ def _is_dense(layer: Layer) -> bool:
 def _from_layer(
     layer: Layer, kind: str, precision: str | None
 ) -> tuple[int | None, int | None, int | None]:
-    """Multiply-adds, weight bytes and a convolution's channels."""
+    """Return the multiply-adds, weight bytes and convolution channels that a layer shows."""
     constants = [tensor.bytes or 0 for tensor in layer.constants]
     if "Gat" in layer.stems:  # It reads only the rows that it picks.
         written = max((tensor.bytes or 0 for tensor in layer.outputs), default=0)
@@ -119,14 +129,17 @@ def _from_layer(
 
 
 def _attention_macs(layer: Layer) -> int | None:
-    """The query, the transposed key and the value come first."""
+    """Return the multiply-adds of a fused attention layer.
+
+    The query, the transposed key and the value are its first inputs.
+    """
     if len(layer.inputs) < 3 or len(layer.inputs[1].dims) < 3:
         return None
     return (layer.inputs[0].size + layer.outputs[0].size) * layer.inputs[1].dims[-1]
 
 
 def _gemm_macs(layer: Layer) -> tuple[int | None, int]:
-    """Also the number of weights, where the layer does not list them."""
+    """Return a GEMM's multiply-adds, and its number of weights if the layer does not list them."""
     result = layer.outputs[0]
     operands = [t for t in (*layer.inputs, *layer.constants) if len(t.dims) > 1]
     rows, columns = (1, 1, *result.dims)[-2:]
@@ -155,7 +168,10 @@ def _convolution_macs(layer: Layer) -> tuple[int | None, int | None]:
 
 
 def _pooling(layer: Layer) -> int:
-    """A pool that a convolution took in thins out its pixels, usually by two along each axis."""
+    """Return the factor by which a pool that is fused into a convolution shrinks its result.
+
+    It usually thins out the pixels by two along each axis.
+    """
     return 4 if "ConvActPool" in layer.type else 1
 
 
