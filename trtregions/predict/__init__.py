@@ -1,1 +1,1 @@
-"""The layers that classic TensorRT would build, by the facts in `targets/`. Nothing is built."""
+"""Predicts the layers of classic TensorRT from the facts in `targets/`. Nothing is built."""

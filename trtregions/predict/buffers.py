@@ -1,4 +1,4 @@
-"""Where each tensor is held in the predicted engine, and the Reformats that convert it."""
+"""Tracks where each tensor is held in the predicted engine, and the Reformats that convert it."""
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -14,6 +14,8 @@ from trtregions.targets.target import Target
 
 
 class Buffer(NamedTuple):
+    """One form of a tensor in the predicted engine, with its type, layout and scale."""
+
     name: str
     tensor: str  # the ONNX tensor that has its shape
     dtype: str
@@ -25,7 +27,10 @@ class Buffer(NamedTuple):
 
 
 class Buffers:
-    """Converts a tensor when a reader first needs it so, which puts each Reformat in its place."""
+    """The buffers and the layers of the engine that is being predicted.
+
+    A tensor is converted when a reader first needs it so, which puts each Reformat in its place.
+    """
 
     def __init__(self, graph: Graph, target: Target, grouping: Grouping) -> None:
         self._graph, self._target, self._grouping = graph, target, grouping
@@ -35,20 +40,22 @@ class Buffers:
         self._converted: dict[Hashable, Buffer] = {}
 
     def float_type(self, tensor: str) -> str:
+        """Return the type in which the target holds this tensor when it is not quantized."""
         return float_type_on(self._target, self._graph.dtype(tensor) or "fp32") or "fp32"
 
     def hold(self, buffer: Buffer) -> Buffer:
+        """Record a buffer that a layer wrote, and return the first one that holds its tensor."""
         if buffer.scale is not None:
             self._converted[buffer.name, buffer.tensor, buffer.scale] = buffer
         return self._held.setdefault(buffer.tensor, buffer)
 
     def narrow(self, tensor: str, q: Node, in_place: bool = True) -> Buffer:
-        """A new buffer for `tensor` with the scale of `q`."""
+        """Return a new quantized buffer for `tensor`, with the type and scale of `q`."""
         dtype, scale = format_of(self._graph, q).signed.dtype, self._grouping.key(q)
         return Buffer(tensor, tensor, dtype, "", scale, (), self.for_classic, in_place)
 
     def stored(self, tensor: str) -> Buffer:
-        """The buffer that has the tensor's values, which may still await a DQ."""
+        """Return the buffer that has the tensor's values, which may still await a DQ."""
         graph, path = self._graph, []
         while (
             tensor not in self._held and graph.is_activation(tensor) and tensor in graph.producers
@@ -67,7 +74,10 @@ class Buffers:
         return buffer
 
     def quantized(self, source: Buffer, quantizers: Sequence[Node]) -> Buffer:
-        """Qs of one scale merge, and a DQ and Q of one scale cancel."""
+        """Return `source` at the scale of `quantizers`, and add a Reformat if that needs one.
+
+        Qs of one scale merge, and a DQ and Q of one scale cancel.
+        """
         scale = self._grouping.key(quantizers[0])
         if source.scale == scale:
             return source._replace(pending=())
@@ -80,6 +90,7 @@ class Buffers:
         return self._converted[key]
 
     def as_float(self, tensor: str, is_known: bool = True) -> Buffer:
+        """Return a float buffer of `tensor`, and add a Reformat if it has to be dequantized."""
         source = self.stored(tensor)
         if source.scale is None:
             return source
@@ -91,6 +102,7 @@ class Buffers:
         return self._converted[key]
 
     def arranged(self, source: Buffer, layout: str, dtype: str, name: str | None = None) -> Buffer:
+        """Return `source` in this layout and type, and add a Reformat if that needs one."""
         pixels = (self._graph.shape(source.tensor) or ())[2:]
         same_bytes = source.layout in ("", layout) or set(pixels) <= {1}
         if same_bytes and source.dtype == dtype:
@@ -102,7 +114,7 @@ class Buffers:
         return self._converted[key]
 
     def unvectorized(self, source: Buffer) -> Buffer:
-        """For a layer that cannot read the float layout of the 8-bit convolutions."""
+        """Return `source` for a layer that cannot read the float layout of 8-bit convolutions."""
         is_stuck = source.layout == VECTORIZED and source.dtype in dtypes.FLOAT
         return self.arranged(source, CHANNELS_LAST, source.dtype) if is_stuck else source
 
@@ -114,6 +126,7 @@ class Buffers:
         origin: str,
         is_known: bool = True,
     ) -> Buffer:
+        """Add a layer that converts `source` to `result`, and return the result."""
         is_classic = self.for_classic or source.is_classic
         name = nodes[-1].name if nodes else f"Reformatting CopyNode for {source.name}"
         kind = "Reformat" if is_classic else "kgen"
@@ -140,6 +153,8 @@ class Buffers:
         )
 
     def tensors(self, buffers: Sequence[Buffer]) -> tuple[LayerTensor, ...]:
+        """Describe buffers as the tensors of a layer."""
+
         def dims(buffer: Buffer) -> tuple[int, ...]:
             shape = self._graph.shape(buffer.tensor)
             return (-1,) if shape is None else tuple(dim or -1 for dim in shape)

@@ -109,6 +109,7 @@ def _in_fp16(graph: Graph, kernel: Kernel) -> Kernel:
 
 
 def _work(graph: Graph, kernel: Kernel) -> set[int]:
+    """Return the ids of the nodes that a kernel computes or names, less views, Casts and Q/DQ."""
     nodes = {*kernel.nodes, *kernel.mentions} & graph.working
     return {node for node in nodes if graph.nodes[node].op not in ops.UNSCORED}
 
@@ -151,7 +152,10 @@ def _predicted_nodes(built: Attribution, predicted: Attribution) -> set[int]:
 
 
 def _borrowed(built: Attribution, own: set[int]) -> list[Kernel]:
-    """A kernel that only converts or moves goes with the kernels on both sides of it."""
+    """Return the kernels of the RTX build that hold none of the predicted nodes, `own`.
+
+    A kernel that only converts or moves goes with the kernels on both sides of it.
+    """
     works = [_work(built.graph, kernel) for kernel in built.kernels]
     dropped = {kernel.id for kernel in built.kernels if not own.isdisjoint(works[kernel.id])}
     for kernels in (built.kernels, built.kernels[::-1]):
@@ -166,6 +170,6 @@ def _borrowed(built: Attribution, own: set[int]) -> list[Kernel]:
 
 
 def _ranked(graph: Graph, kernels: Sequence[Kernel]) -> list[tuple[int, Kernel]]:
-    """Each with how far the engine has got through the graph, which keeps their order."""
+    """Pair each kernel with how far the engine has got through the graph, which keeps its order."""
     reached = (max((graph.rank[node] for node in _work(graph, k)), default=0) for k in kernels)
     return list(zip(itertools.accumulate(reached, max), kernels, strict=True))

@@ -1,4 +1,4 @@
-"""The nodes that would share a layer, what kind of layer it is, and how far each Q moves up."""
+"""Groups the nodes that would share a layer, and works out how far each Q moves up."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -16,6 +16,11 @@ Demands = dict[Hashable, list[Node]]
 
 
 class Group(NamedTuple):
+    """The nodes that would share one layer, and the kind of that layer.
+
+    A "carrier" only picks or moves values, so a Q can move up through it.
+    """
+
     kind: str  # conv, matmul, attention, pool, carrier, pointwise, generated or other
     nodes: list[Node]  # without Q/DQ
     is_classic: bool = False  # a classic layer, not a kernel of the generator
@@ -26,6 +31,8 @@ class Group(NamedTuple):
 
 
 class Grouping:
+    """A graph's groups in dependency order, and the scales in which each tensor is read."""
+
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph = graph
         state = fused(graph, target)
@@ -42,10 +49,11 @@ class Grouping:
                 self._demands.update((tensor, self._wanted(tensor)) for tensor in node.outputs)
 
     def demands(self, tensor: str) -> Demands:
+        """Return how a tensor's readers want it: in float, or at each scale with its Qs."""
         return self._demands.get(tensor, {})
 
     def sole_scale(self, *tensors: str) -> list[Node]:
-        """The Qs that all readers go through, if they have one scale; else none."""
+        """Return the Qs that all readers go through if they have one scale, else an empty list."""
         merged = _merged([self.demands(tensor) for tensor in tensors])
         return next(iter(merged.values())) if len(merged) == 1 and None not in merged else []
 
@@ -61,7 +69,10 @@ class Grouping:
         )
 
     def _groups_of(self, nodes: list[Node]) -> list[Group]:
-        """Carriers part at each pair between them, since it changes the type that they move."""
+        """Return the groups for the nodes of one fused kernel, which is usually one group.
+
+        Carriers part at each pair between them, since it changes the type that they move.
+        """
         if _kind(nodes) != "carrier":
             return [Group(_kind(nodes), nodes)]
         runs = [nodes[:1]]
@@ -90,7 +101,10 @@ class Grouping:
         return _merged(found)
 
     def _mark_classic(self) -> None:
-        """Classic layers spread from the convolutions and pools, as far as a classifier's head."""
+        """Mark the groups that run as classic layers, not as generated kernels.
+
+        Classic layers spread from the convolutions and pools, as far as a classifier's head.
+        """
         groups, skeleton = self.groups, self.skeleton
         pending = [
             i for i, g in enumerate(groups) if any(n.op in ops.CLASSIC_LAYERS for n in g.nodes)

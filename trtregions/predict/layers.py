@@ -63,7 +63,7 @@ class _Prediction:
         return buffers.layers
 
     def _convolution(self, nodes: list[Node]) -> None:
-        """A Conv, or the Gemm of a classifier, with what it takes in."""
+        """Add the layer of a Conv, or of the Gemm of a classifier, with what it fuses."""
         graph, buffers = self._graph, self._buffers
         conv = next(node for node in nodes if node.op in ops.CONV_MATMUL)
         if nodes[0].op == "Pad" and self._grouping.skeleton.is_quantized(conv.input(0)):
@@ -120,7 +120,7 @@ class _Prediction:
             self._unweighted("pointwise", rest)
 
     def _built_in(self, nodes: list[Node], conv: Node, expected: Expectation) -> list[Node]:
-        """The start of the run that needs no generated code: scales, a skip, a Relu or Clip."""
+        """Return the first nodes, which need no generated code: scales, a skip, a Relu or Clip."""
         end = nodes.index(conv) + 1
         takes_norm = conv.op != "ConvTranspose" or not expected.is_quantized
         for node in nodes[end:]:
@@ -135,7 +135,10 @@ class _Prediction:
         return nodes[:end]
 
     def _quantizers(self, nodes: list[Node], conv: Node) -> list[Node]:
-        """The Qs that an 8-bit Conv takes in: all readers share a scale, and no skip is float."""
+        """Return the Qs that fuse into an 8-bit Conv.
+
+        That needs all readers to share a scale, and no skip to be float.
+        """
         reads, writes = self._ends(nodes)
         skips = [tensor for tensor in reads if tensor not in self._operands(nodes, conv)]
         if any(self._buffers.stored(tensor).scale is None for tensor in skips):
@@ -146,6 +149,7 @@ class _Prediction:
         return (nodes[0].input(0), *conv.inputs[:2])
 
     def _stem_pool(self, nodes: list[Node], conv: Node, expected: Expectation) -> Node | None:
+        """Return the MaxPool that fuses into the Conv that reads the image, if there is one."""
         pool = self._graph.sole_user(nodes[-1].output)
         window = (self._graph.shape(conv.input(1)) or ())[2:]
         has_pool = facts.kernels_for(expected.precision or "").has_pool_and_pointwise
@@ -158,7 +162,7 @@ class _Prediction:
         return is_plain and (shape[1] or 0) in range(1, facts.IMAGE_CHANNELS + 1)
 
     def _result_form(self, conv: Node, expected: Expectation, tensor: str) -> tuple[str, str]:
-        """The type and layout of the float tensors that a convolution reads and writes."""
+        """Return the type and layout of the float tensors that a convolution reads and writes."""
         dtype = self._buffers.float_type(tensor)
         if expected.is_quantized and (tensor in self._graph.outputs or self._reads_image(conv)):
             dtype = self._graph.dtype(tensor) or "fp32"
@@ -167,7 +171,7 @@ class _Prediction:
         return dtype, VECTORIZED if expected.is_quantized else CHANNELS_LAST
 
     def _unweighted(self, kind: str, nodes: list[Node]) -> None:
-        """An average pool, an elementwise run or an operator that no rule knows."""
+        """Add the layer of an average pool, an elementwise run or an operator without a rule."""
         buffers = self._buffers
         reads, writes = self._ends(nodes)
         quantizers = self._grouping.sole_scale(*writes) if kind != "other" else []
@@ -191,7 +195,10 @@ class _Prediction:
         self._emit(layer, nodes, inputs, outputs, quantizers)
 
     def _carrier(self, nodes: list[Node]) -> None:
-        """Operators that only pick or move values run in the type that the Q/DQ around them has."""
+        """Add the layers, if any, for operators that only pick or move values.
+
+        They run in the type that the Q/DQ around them has.
+        """
         buffers, first = self._buffers, nodes[0]
         reads, writes = self._ends(nodes)
         inputs = list(map(buffers.stored, reads))
@@ -240,7 +247,7 @@ class _Prediction:
             )
 
     def _generated(self, group: Group) -> None:
-        """A generated kernel takes in the DQs before it and the Qs after it."""
+        """Add a generated kernel, which fuses the DQs before it and the Qs after it."""
         graph, buffers, nodes = self._graph, self._buffers, group.nodes
         reads, writes = self._ends(nodes)
         matmul = next((node for node in nodes if node.op in ops.MATMUL), None)
@@ -296,7 +303,7 @@ class _Prediction:
         return [Buffer(t, t, dtype) for t in operands if not self._graph.is_activation(t)]
 
     def _ends(self, nodes: Sequence[Node]) -> tuple[list[str], list[str]]:
-        """What a group reads and writes. A pair between two of its nodes lies inside it."""
+        """Return what a group reads and writes. A pair between two of its nodes lies inside it."""
         graph, skeleton = self._graph, self._grouping.skeleton
         inside = {node.id for node in nodes}
         reads, writes = boundary(graph, nodes)
@@ -337,6 +344,9 @@ def _name(nodes: Sequence[Node]) -> str:
 
 
 def _may_cancel(nodes: Sequence[Node]) -> bool:
-    """Transposes around elementwise work, as Keras exports them. No source says if they stay."""
+    """Tell whether the nodes are Transposes around elementwise work, as Keras exports them.
+
+    No source says whether those stay.
+    """
     kinds = [node.op for node in nodes]
     return kinds.count("Transpose") > 1 and set(kinds) <= ops.ELEMENTWISE | ops.SAME_VALUES
