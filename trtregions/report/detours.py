@@ -12,6 +12,8 @@ _MOST_STEPS = 64
 
 
 class Detours:
+    """The places in the drawing of the kernels that have no drawn node, such as Reformats."""
+
     def __init__(self, picture: Picture, attribution: Attribution) -> None:
         self._picture, self._attribution = picture, attribution
         self._wiring = Wiring(attribution.engine, attribution.kernels)
@@ -71,7 +73,7 @@ class Detours:
         return {index for key in keys for index in self._carrying.get(key, ())}
 
     def _framed_around(self, start: Kernel, links: dict[int, list[Kernel]]) -> set[int]:
-        """The nearest kernels with drawn nodes, in one direction."""
+        """Return the ids of the nearest kernels with drawn nodes, in the direction of `links`."""
         reached = list(links[start.id])
         for step, kernel in enumerate(reached):
             if kernel.id not in self._framed and step < _MOST_STEPS:

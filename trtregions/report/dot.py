@@ -1,4 +1,4 @@
-"""Drawings through Graphviz."""
+"""Draws a graph through Graphviz, with regions or kernels as clusters."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -30,6 +30,8 @@ NodeStyler = Callable[[NodeFate], Mapping[str, str] | None]
 
 
 class Cluster(NamedTuple):
+    """A labelled box around the nodes of one region or kernel."""
+
     id: int
     parent: int | None
     label: str
@@ -38,6 +40,8 @@ class Cluster(NamedTuple):
 
 
 class Style(NamedTuple):
+    """A user's Graphviz attributes for a drawing, and the name of a node to highlight."""
+
     graph: Mapping[str, str]
     node: Mapping[str, str]
     edge: Mapping[str, str]
@@ -46,6 +50,7 @@ class Style(NamedTuple):
 
 
 def region_clusters(regions: Sequence[Region]) -> list[Cluster]:
+    """Return one cluster for each region. A composite's cluster holds those of its leaves."""
     return [
         Cluster(r.id, r.parent, f"{r.kind} {r.id}", "#e8eefa", r.nodes)
         if r.kind == "leaf"
@@ -55,6 +60,7 @@ def region_clusters(regions: Sequence[Region]) -> list[Cluster]:
 
 
 def kernel_clusters(attribution: Attribution) -> list[Cluster]:
+    """Return one cluster for each kernel, coloured by its precision."""
     return [
         Cluster(
             kernel.id,
@@ -68,7 +74,10 @@ def kernel_clusters(attribution: Attribution) -> list[Cluster]:
 
 
 def select_nodes(graph: Graph, around: str | None, radius: int, all_nodes: bool) -> list[Node]:
-    """Constants and shape arithmetic are left out unless asked for; a weight's Q/DQ stays."""
+    """Return the nodes to draw: all, or those within `radius` edges of the node `around`.
+
+    Constants and shape arithmetic are left out unless asked for; a weight's Q/DQ stays.
+    """
     shown = {n.id for n in graph.nodes if all_nodes or n.id in graph.working or n.op in ops.QDQ}
     if around is not None:
         if around not in graph.by_name:
@@ -93,6 +102,7 @@ def to_dot(
     attribution: Attribution | None,
     style: Style,
 ) -> str:
+    """Return the DOT text that draws the `shown` nodes inside their clusters."""
     font = {"fontname": "Helvetica", "fontsize": "10"}
     title = graph.label + (
         f"\n{wording.evidence(attribution.engine.evidence)}" if attribution else ""
@@ -120,6 +130,7 @@ def to_dot(
 
 
 def render(text: str, form: str, node_count: int) -> bytes:
+    """Lay out DOT text and return the picture. Raise InputError if it has too many nodes."""
     if node_count > MAX_RENDERED_NODES:
         raise InputError(
             f"{node_count:,} nodes are too many to lay out; the limit is {MAX_RENDERED_NODES:,}. "
@@ -203,6 +214,6 @@ def _attributes(values: Mapping[str, str]) -> str:
 
 
 def _quote(text: str) -> str:
-    """Graphviz reads backslash codes and HTML entities inside quotes too."""
+    """Quote text for DOT. Graphviz reads backslash codes and HTML entities inside quotes too."""
     escaped = text[:4000].replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
     return '"' + escaped.replace("\n", "\\n") + '"'

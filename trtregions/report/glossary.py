@@ -1,4 +1,4 @@
-"""The words in a report that are TensorRT's jargon or ours."""
+"""Explains the words in a report that are TensorRT's jargon or ours."""
 
 TERMS = {
     "kernel": "One piece of GPU work in the engine. TensorRT calls it a layer.",

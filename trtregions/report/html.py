@@ -1,4 +1,4 @@
-"""One HTML file that works offline. Its script builds the page from the JSON embedded here."""
+"""Makes one HTML file that works offline. Its script builds the page from embedded JSON."""
 
 import json
 from importlib import resources
@@ -14,6 +14,7 @@ _WITH_GRAPHS = ("scene", "viewport", "search", "details", "graph", "sidebar", "t
 
 
 def to_html(result: HasPage) -> str:
+    """Return a result as an HTML page that holds its own data, scripts and styles."""
     scripts = (*_SHARED, *(["engine"] if isinstance(result, EngineReport) else _WITH_GRAPHS))
     data = page_of(result) | {
         "colours": PRECISION_COLOURS,

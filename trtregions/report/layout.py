@@ -1,4 +1,4 @@
-"""Positions for the HTML graph, from Graphviz. No user's name goes into it."""
+"""Lays out the HTML graph with Graphviz. No user's name goes into it."""
 
 import itertools
 from collections import defaultdict
@@ -23,7 +23,10 @@ _Lines = dict[tuple[str, str], list[int]]  # the picture's edges that each line 
 def lay_out(
     picture: Picture, owners: Mapping[int, Owner], detours: Detours, folds: Sequence[Fold]
 ) -> dict[str, Any] | None:
-    """None where there are too many nodes to lay out."""
+    """Return the positions of the nodes, kernels, regions and edges, for the page's script.
+
+    Return None where there are too many nodes to lay out.
+    """
     folded = {f"n{i}": f"f{index}" for index, fold in enumerate(folds) for i in fold.nodes}
     shown = [i for i in picture.nodes if f"n{i}" not in folded]
     if len(shown) > MAX_NODES:
@@ -75,7 +78,7 @@ def lay_out(
 
 
 def _captioned(picture: Picture, shown: Sequence[int], owners: Mapping[int, Owner]) -> list[str]:
-    """Each kernel's top node: the one that begins its longest path."""
+    """Return the top node of each kernel: the one that begins its longest path."""
     homes = {f"n{i}": owners[i][0] for i in shown if owners[i][0] is not None}
     heights = dict.fromkeys(homes, 0)
     for edge in reversed(picture.edges):
@@ -85,7 +88,10 @@ def _captioned(picture: Picture, shown: Sequence[int], owners: Mapping[int, Owne
 
 
 def _lines(picture: Picture, detours: Detours, folded: Mapping[str, str]) -> tuple[_Lines, _Lines]:
-    """Also gives the Q/DQ nodes that each line is marked with: an edge's last line has them."""
+    """Return the lines to draw, each with its edges, and the Q/DQ nodes that mark each line.
+
+    An edge that passes kernels is several lines, and its last line has the marks.
+    """
     lines: _Lines = defaultdict(list)
     marked: _Lines = defaultdict(list)
     for index, edge in enumerate(picture.edges):
@@ -104,7 +110,10 @@ def _lines(picture: Picture, detours: Detours, folded: Mapping[str, str]) -> tup
 
 
 def _clusters(shown: Sequence[int], owners: Mapping[int, Owner]) -> list[str]:
-    """A region's share of a kernel is a cluster inside it, so outlines never cross."""
+    """Return the DOT lines of one cluster for each kernel.
+
+    A region's share of a kernel is a cluster inside it, so outlines never cross.
+    """
     nested: dict[int, dict[int | None, list[int]]] = defaultdict(lambda: defaultdict(list))
     for node in shown:
         kernel, region = owners[node]

@@ -1,4 +1,4 @@
-"""One engine as the page's script needs it: nodes, kernels, findings and the graph's layout."""
+"""Describes one engine for the page's script: nodes, kernels, findings and the graph's layout."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -33,7 +33,11 @@ def pane(
     changed: Collection[int] = (),
     notable: Collection[int] = (),
 ) -> dict[str, Any]:
-    """`changed` are kernels. No fold hides those, `notable` nodes or a finding behind others."""
+    """Return the JSON data from which the page shows one engine.
+
+    `changed` holds kernel ids. No fold hides those kernels, `notable` nodes or a finding behind
+    others.
+    """
     graph, costs, homes = attribution.graph, Costs.of(attribution), attribution.homes
     sites = placement_sites(attribution)
     findings = group_sites(sites, costs) if findings is None else findings
@@ -97,6 +101,7 @@ def pane(
 
 
 def finding_card(found: Finding) -> dict[str, Any]:
+    """Return the text of a finding's card on the page."""
     return {
         "code": found.code,
         "severity": found.severity,
@@ -107,6 +112,7 @@ def finding_card(found: Finding) -> dict[str, Any]:
 
 
 def kernel_row(costs: Costs, kernel: Kernel, reason: str | None) -> dict[str, Any]:
+    """Return a kernel's row in the page's table. `reason` says why a Reformat exists."""
     layer, work = kernel.layer, costs.works[kernel.id]
     return {
         "name": visible(layer.name),
@@ -141,7 +147,7 @@ def _place(site: Site) -> dict[str, Any]:
 
 
 def _node_places(graph: Graph, found: Finding) -> list[dict[str, Any]]:
-    """For a finding that no check of the engine made. Each node, or each pair, is a place."""
+    """Return the places of a finding that no check of the engine made: each node, or each pair."""
     nodes = [graph.by_name[name] for name in _known(graph, found)]
     groups = [[node] for node in nodes if node.op not in ops.QDQ]
     if found.qdq:
@@ -161,7 +167,7 @@ def _node_places(graph: Graph, found: Finding) -> list[dict[str, Any]]:
 
 
 def _known(graph: Graph, found: Finding) -> list[str]:
-    """A finding on kernels alone holds their names."""
+    """Return a finding's names that are nodes. A finding on kernels alone holds their names."""
     return [name for name in found.nodes if name in graph.by_name]
 
 

@@ -1,4 +1,4 @@
-"""What the HTML graph shows: which nodes, which edges, and which stretches repeat."""
+"""Chooses what the HTML graph shows: which nodes, which edges, and which stretches repeat."""
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -12,6 +12,8 @@ _MAX_MARKS = 8
 
 
 class Edge(NamedTuple):
+    """An edge between two drawn nodes, or between one and an input or output of the model."""
+
     tail: str  # "n12" for a node, "i0" for a model input, "o0" for an output
     head: str
     marks: tuple[int, ...]  # the Q/DQ nodes on the way
@@ -19,12 +21,16 @@ class Edge(NamedTuple):
 
 
 class Fold(NamedTuple):
+    """A run of nodes that repeats the `period` nodes before it, and can be drawn as one box."""
+
     nodes: Sequence[int]
     repeats: int
     period: int
 
 
 class Picture:
+    """The nodes and edges to draw. Q/DQ nodes are marks on the edges, not nodes."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.nodes = [node.id for node in Skeleton(graph).nodes]
@@ -41,7 +47,7 @@ class Picture:
                 self.edges.append(edge)
 
     def anchors(self) -> list[int | None]:
-        """For each node, the drawn node that it is shown beside: itself, or its first reader."""
+        """Return the drawn node that each node is shown beside: itself, or its first reader."""
         graph = self._graph
         anchor: list[int | None] = [None] * len(graph.nodes)
         for node in reversed(graph.order):
@@ -54,7 +60,10 @@ class Picture:
         return anchor
 
     def folds(self, looks: Sequence[Hashable], homes: Sequence[int | None]) -> list[Fold]:
-        """Runs that repeat the stretch just before them. `looks` describes each drawn node."""
+        """Return the runs that repeat the stretch just before them.
+
+        `looks` describes each drawn node, and nodes with equal looks count as repeats.
+        """
         between = self._between_kernels(homes)
         codes = {look: code for code, look in enumerate(dict.fromkeys(looks))}
         text = [codes[look] for look in looks]
@@ -83,7 +92,7 @@ class Picture:
         return folds
 
     def _between_kernels(self, homes: Sequence[int | None]) -> list[bool]:
-        """For each gap in the order of the nodes, whether it cuts no kernel in two."""
+        """Tell for each gap in the order of the nodes whether it cuts no kernel in two."""
         last = {homes[i]: position for position, i in enumerate(self.nodes)}
         gaps, reach = [True], 0
         for position, i in enumerate(self.nodes):

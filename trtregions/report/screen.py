@@ -1,4 +1,7 @@
-"""What every terminal report is made of. Text goes through `Text`, so no name is read as markup."""
+"""Prints the parts that all terminal reports share.
+
+Text goes through `Text`, so no name is read as markup.
+"""
 
 from __future__ import annotations
 
@@ -24,16 +27,19 @@ _SHORT_NAME = 40
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Rich would exit with 1, which means a missed threshold here."""
+        """Raise BrokenPipeError. Rich would exit with 1, which means a missed threshold here."""
         raise BrokenPipeError(errno.EPIPE, "Broken pipe")
 
 
 class Screen:
+    """A printer of headings, fields, tables and findings. Unless verbose, it cuts long lists."""
+
     def __init__(self, verbose: bool = False, stderr: bool = False) -> None:
         self._console = _Console(stderr=stderr, highlight=False, soft_wrap=True)
         self._verbose = verbose
 
     def findings(self, findings: Sequence[Finding], title: str, most: int = 100) -> None:
+        """Print the first `most` findings under a title, each with its cost and its fix."""
         self._heading(title if findings else f"{title}: none")
         for finding in self._first(findings, most):
             label = f"  {finding.severity} {finding.code}"
@@ -48,12 +54,14 @@ class Screen:
         self._rest(findings, most)
 
     def error(self, message: str) -> None:
+        """Print an error message."""
         first, *rest = message.split("\n")
         self._line(("Error: ", "bold red"), first)
         for line in rest:
             self._line(line)
 
     def gap(self) -> None:
+        """Print an empty line."""
         self._console.print()
 
     def _evidence(self, evidence: Evidence) -> None:

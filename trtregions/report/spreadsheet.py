@@ -1,4 +1,4 @@
-"""CSV that spreadsheets open as data."""
+"""Writes results as CSV that spreadsheets open as data, never as formulas."""
 
 import csv
 import dataclasses
@@ -10,6 +10,7 @@ from trtregions.results.types import Coverage, EngineReport
 
 
 def coverage_csv(result: Coverage) -> str:
+    """Return the table of `coverage` as CSV: one row for each operator type, and the total."""
     text = io.StringIO()
     writer = csv.writer(text)
     *counted, newest = vars(result.total)  # Released columns keep their places.
@@ -22,6 +23,7 @@ def coverage_csv(result: Coverage) -> str:
 
 
 def kernels_csv(result: EngineReport) -> str:
+    """Return the kernels of `engine` as CSV, one in each row."""
     text = io.StringIO()
     columns = [entry.name for entry in dataclasses.fields(KernelDetails) if entry.name != "ops"]
     writer = csv.writer(text)

@@ -1,4 +1,4 @@
-"""Terminal reports on engines and graphs."""
+"""Prints the terminal reports on engines and graphs."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ _LONG_NAME = 70
 
 
 class Terminal(Screen):
+    """The printer of the reports of the commands that change no model."""
+
     def checkup(self, result: Checkup) -> None:
+        """Print the report of `doctor`."""
         for check in result.checks:
             mark = ("ok  ", "green") if check.ok else ("no  ", "yellow")
             self._line(mark, (f"{check.name:<14}", "bold"), check.found)
@@ -40,6 +43,7 @@ class Terminal(Screen):
             self._line("No compiler works here. --backend predict and --layer-info need none.")
 
     def validation(self, result: Validation) -> None:
+        """Print the report of `validate`."""
         self._line((result.model, "bold"))
         self._evidence(result.evidence)
         if score := result.score:
@@ -77,6 +81,7 @@ class Terminal(Screen):
         self.findings(result.findings, "Findings", 3)
 
     def engine(self, result: EngineReport) -> None:
+        """Print the report of `engine`."""
         self._evidence(result.evidence)
         self._field("Kernels", f"{len(result.kernels):,}")
         self._time(result.time, result.latency)
@@ -116,6 +121,7 @@ class Terminal(Screen):
         self.findings(result.findings, "Findings", 3)
 
     def qdq(self, result: QdqReport) -> None:
+        """Print the report of `qdq`."""
         self._line((result.model, "bold"))
         schemes = ", ".join(f"{n} {scheme}" for scheme, n in result.schemes.items())
         self._field("DQ nodes", schemes or "none: the model has no Q/DQ")
@@ -136,6 +142,7 @@ class Terminal(Screen):
         self.findings(result.findings, "Parser blockers")
 
     def coverage(self, result: Coverage) -> None:
+        """Print the report of `coverage`."""
         self._line((result.model, "bold"))
         self._evidence(result.evidence)
         total = result.total
@@ -154,6 +161,7 @@ class Terminal(Screen):
         self._table(["Operator", *counted], rows)
 
     def comparison(self, result: Comparison) -> None:
+        """Print the report of `compare`."""
         self._line((wording.VERDICTS[result.verdict] + ". ", "bold"), result.reason)
         self._field("A", result.a)
         self._field("B", result.b)

@@ -1,4 +1,4 @@
-"""The text of `inspect`. It can run to thousands of lines, so it is plain text, not rich."""
+"""Writes the text of `inspect`. It can run to thousands of lines, so it does not use rich."""
 
 from trtregions.report import wording
 from trtregions.results.inspection import Inspection
@@ -8,6 +8,7 @@ _BAR_WIDTH = 40
 
 
 def inspection_text(result: Inspection, include_all: bool, verbose: bool) -> str:
+    """Return the region tree and its statistics as plain text."""
     op_of = {node.name: node.op for node in result.nodes}
     rules = f", {result.rules} rules" if result.rules else ""
     lines = [f"{result.model}: {result.search} search{rules}", ""]

@@ -1,4 +1,4 @@
-"""Phrases that every form of report shares."""
+"""Words the phrases that every form of report shares."""
 
 from __future__ import annotations
 
@@ -29,23 +29,26 @@ VERDICTS = {
 
 
 def visible(text: str) -> str:
-    """Control characters in a name are shown, so that they cannot act."""
+    """Escape the control characters in a name, so that they are shown and cannot act."""
     if text.isprintable():
         return text
     return re.sub(_CONTROL, lambda found: ascii(found[0])[1:-1], text)
 
 
 def size(byte_count: int) -> str:
+    """Format a number of bytes in KiB or MiB."""
     if byte_count >= 1 << 20:
         return f"{byte_count / (1 << 20):,.1f} MiB"
     return f"{byte_count / 1024:,.1f} KiB"
 
 
 def latency(measured: Latency) -> str:
+    """Format a latency as its median and quartiles."""
     return f"{measured.median:.4g} ms (quartiles {measured.low:.4g} to {measured.high:.4g})"
 
 
 def evidence(source: Evidence) -> str:
+    """Say in one line where an engine's layers came from."""
     if source.is_mock:
         return "mock: a simulation, which says nothing about TensorRT"
     if source.source == "predicted":
@@ -64,6 +67,7 @@ def evidence(source: Evidence) -> str:
 
 
 def deployment(found: Deployment, kernels: int) -> str:
+    """Say which compiler and GPU are deployed, and how many of the `kernels` are predicted."""
     compiler = "TensorRT-RTX" if found.compiler == "rtx" else "TensorRT"
     gpu = found.gpu or (f"sm{found.sm}" if found.sm else None)
     text = " ".join(filter(None, (compiler, found.release, gpu and f"on {gpu}")))
@@ -79,6 +83,7 @@ def deployment(found: Deployment, kernels: int) -> str:
 
 
 def engine_notes(result: Validation) -> list[str]:
+    """Return notes on the nodes that the score leaves out, and on the compiler's INT8 kernels."""
     fates = Counter(n.fate for n in result.nodes if n.fate in ("opaque", "unknown", "unbuilt"))
     unseen = " and ".join(count(number, f"{fate} node") for fate, number in fates.items())
     notes = [f"The score leaves out {unseen}."] if unseen and result.score else []
@@ -87,12 +92,14 @@ def engine_notes(result: Validation) -> list[str]:
 
 
 def compiler_notes(found: Deployment) -> list[str]:
+    """Return a note if the deployed compiler requantizes in a kernel of its own."""
     if Target(found.compiler).ask(facts.REQUANTIZES_APART):
         return ["RTX requantizes in a second kernel, which classic TensorRT fuses."]
     return []
 
 
 def total_time(time: Time) -> str:
+    """Format an engine's measured time, its estimated time, or both."""
     estimate = f"{time.estimated_ms:.3g} ms estimated for {time.gpu}" if time.estimated_ms else None
     if time.measured_ms is not None:
         return f"{time.measured_ms:.4g} ms in kernels, measured" + (
@@ -102,11 +109,14 @@ def total_time(time: Time) -> str:
 
 
 def split(parts: Mapping[str, float]) -> str:
+    """Format named times as percentages of their sum."""
     total = sum(parts.values())
     return ", ".join(f"{name} {ms / total:.1%}" for name, ms in parts.items() if ms)
 
 
 def tensors(found: Sequence[TensorInfo]) -> str:
+    """Format the type, shape and layout of the first few tensors."""
+
     def spelled(tensor: TensorInfo) -> str:
         dims = "x".join("?" if dim < 0 else str(dim) for dim in tensor.shape)
         return " ".join(filter(None, (tensor.dtype or "?", dims, tensor.format)))
@@ -115,6 +125,7 @@ def tensors(found: Sequence[TensorInfo]) -> str:
 
 
 def cost(finding: Finding) -> str:
+    """Say how many places a finding has, and what fixing them is likely to gain."""
     parts = [count(finding.count, "place")]
     if finding.basis == "predicted":
         parts.append("predicted")
@@ -128,6 +139,7 @@ def cost(finding: Finding) -> str:
 
 
 def mismatch(found: Mismatch) -> str:
+    """Say how the regions and the kernels of a mismatch group its operators."""
     parts = listing([listing(kinds, 6, "+") for kinds in found.part_ops], 5, " | ")
     rules = ", ".join(found.rules)
     if found.kind == "split":
@@ -137,7 +149,7 @@ def mismatch(found: Mismatch) -> str:
 
 
 def signal_rows(*columns: Signals) -> list[list[str]]:
-    """A label, then one cell for each engine."""
+    """Return the rows of a table of signals: a label, then one cell for each engine."""
     rows = [
         ["Kernels", *(f"{s.kernels:,}" for s in columns)],
         ["Bytes moved", *("unknown" if s.bytes is None else size(s.bytes) for s in columns)],
@@ -167,5 +179,6 @@ def signal_rows(*columns: Signals) -> list[list[str]]:
 def accuracy_rows(
     accuracy: Mapping[str, float] | None, top1: Mapping[str, float] | None
 ) -> list[list[str]]:
+    """Return the table rows for accuracy and top-1 agreement, where they were measured."""
     rows = [["Accuracy", *(f"{value:.4f}" for value in accuracy.values())]] if accuracy else []
     return rows + ([["Top-1 agreement", *(f"{v:.1%}" for v in top1.values())]] if top1 else [])
