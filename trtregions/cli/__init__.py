@@ -1,4 +1,4 @@
-"""The command line. Each command is a thin call of the public API."""
+"""Defines the command line. Each command is a thin call of the public API."""
 
 import contextlib
 import errno
@@ -22,28 +22,31 @@ _NAMES = "accuracy compare coverage doctor draw engine export inspect qdq quanti
 
 
 def _drop_standard_output() -> None:
-    """Or Python would fail again on what is buffered, when it exits."""
+    """Point standard output at the null device, or Python's flush at exit would fail again."""
     with contextlib.suppress(OSError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 class _Commands(click.Group):
-    """Each is the module of its name, which loads on first use."""
+    """The group of all commands. Each is in the module of its name, which loads on first use."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return _NAMES.split()
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        """Import and return the command of this name."""
         # After a typing mistake, click suggests one of those that are loaded.
         for name in [cmd_name] if cmd_name in _NAMES.split() else _NAMES.split():
             self.add_command(importlib.import_module(f"{__name__}.{name}").command)
         return self.commands.get(cmd_name)
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        """Find the command, and translate trtexec's spellings among its arguments."""
         name, command, rest = super().resolve_command(ctx, args)
         return name, command, in_our_spelling(command, rest) if command else rest
 
     def invoke(self, ctx: click.Context) -> Any:
+        """Run the command, and turn each expected failure into a message and an exit code."""
         try:
             return super().invoke(ctx)
         except TrtRegionsError as error:
@@ -77,7 +80,7 @@ def main() -> None:
 
 
 def run() -> None:
-    """The entry point: settings for a process of our own, then the commands."""
+    """Run the command line, with the settings for a process of our own. This is the entry point."""
     # A graph is many small objects without cycles, which the collector would only rescan.
     gc.set_threshold(200_000, 50, 100)
     for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):

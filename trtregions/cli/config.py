@@ -1,4 +1,4 @@
-"""--config: a TOML file whose keys are the long flags. The command line overrules it."""
+"""Reads --config: a TOML file whose keys are the long flags. The command line overrules it."""
 
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ SCHEMA = 1
 
 
 def apply_config(ctx: click.Context, _: click.Parameter, path: str | None) -> str | None:
+    """Make a configuration file's values the defaults of the command. Click calls this."""
     if path is None:
         return None
     import tomli
@@ -64,7 +65,7 @@ def _check_keys(place: str, table: dict[str, Any], known: set[str]) -> None:
 
 
 def _default(option: click.Option, key: str, value: Any, file: Path) -> Any:
-    """Values become the text that a user would type, so that click checks them alike."""
+    """Convert a TOML value to the text that a user would type, so that click checks both alike."""
     if isinstance(value, dict) and "shape" in key:
         value = [
             f"{name}:{'x'.join(map(str, dims)) if isinstance(dims, list) else dims}"

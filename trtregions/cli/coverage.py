@@ -1,3 +1,5 @@
+"""Defines the `coverage` command."""
+
 from typing import Any
 
 import click

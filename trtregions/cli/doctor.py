@@ -1,3 +1,5 @@
+"""Defines the `doctor` command."""
+
 from typing import Any
 
 import click

@@ -1,3 +1,5 @@
+"""Defines the `draw` command."""
+
 from typing import Any
 
 import click

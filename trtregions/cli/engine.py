@@ -1,3 +1,5 @@
+"""Defines the `engine` command."""
+
 from typing import Any
 
 import click

@@ -1,3 +1,5 @@
+"""Defines the `export` command."""
+
 from typing import Any
 
 import click

@@ -1,3 +1,5 @@
+"""Defines the `inspect` command."""
+
 from typing import Any
 
 import click

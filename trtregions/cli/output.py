@@ -1,4 +1,4 @@
-"""Where a command's progress, results and errors go."""
+"""Sends a command's progress, results and errors to the terminal and to files."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ _OUTPUTS = "json_path html csv save_layer_info output"
 
 
 def check_paths() -> None:
-    """Before any work: each output of this command is writable, distinct and no input."""
+    """Raise InputError unless each output of this command is writable, distinct and no input.
+
+    Commands call it before any work.
+    """
     context = click.get_current_context()
     params = context.params
     inputs = list(_paths(params.get(name) for name in _INPUTS.split()))
@@ -62,19 +65,20 @@ def _paths(values: Iterable[object]) -> Iterator[str]:
 
 
 def terminal(json_path: str | None, verbose: bool = False) -> Terminal:
-    """Where standard output holds the JSON, the report goes to standard error."""
+    """Return the printer of a report. It uses standard error if standard output has the JSON."""
     from trtregions.report.terminal import Terminal
 
     return Terminal(verbose, stderr=json_path == STANDARD_OUTPUT)
 
 
 def report(result: Any, given: dict[str, Any]) -> Terminal:
-    """Write the JSON if it is wanted, and give the terminal for the text."""
+    """Write the JSON if it is wanted, and return the terminal for the text."""
     write_json(given["json_path"], result.to_dict())
     return terminal(given["json_path"], given.get("verbose", False))
 
 
 def editing_report(result: Any, given: dict[str, Any]) -> EditingTerminal:
+    """Write the JSON if it is wanted, and return the terminal for reports on edits and accuracy."""
     from trtregions.report.editing import EditingTerminal
 
     write_json(given["json_path"], result.to_dict())
@@ -82,6 +86,7 @@ def editing_report(result: Any, given: dict[str, Any]) -> EditingTerminal:
 
 
 def write_json(path: str | None, data: object) -> None:
+    """Write JSON to a file, or to standard output for "-". Without a path, do nothing."""
     if path == STANDARD_OUTPUT:
         click.echo(json.dumps(data))
     elif path:
@@ -89,6 +94,7 @@ def write_json(path: str | None, data: object) -> None:
 
 
 def write_html(result: Any, path: str | None) -> None:
+    """Write a result's HTML page if there is a path, and show progress meanwhile."""
     if path:
         from trtregions.api.pictures import save_html
 
@@ -98,6 +104,7 @@ def write_html(result: Any, path: str | None) -> None:
 
 
 def show_error(error: TrtRegionsError, model: str = "") -> None:
+    """Print an error to standard error, with the parser blockers of a failed build."""
     screen = terminal(STANDARD_OUTPUT)
     screen.error(f"{model}: {error}" if model not in str(error) else str(error))
     if isinstance(error, BuildError) and error.findings and not error.partial:
@@ -106,7 +113,7 @@ def show_error(error: TrtRegionsError, model: str = "") -> None:
 
 @contextmanager
 def progress() -> Iterator[Progress]:
-    """A spinner on a terminal. In a log, one line for each new step."""
+    """Yield a progress callback: a spinner on a terminal, or in a log a line for each new step."""
     if not sys.stderr.isatty():
         seen: set[str] = set()
 

@@ -1,3 +1,5 @@
+"""Defines the `qdq` command."""
+
 from typing import Any
 
 import click

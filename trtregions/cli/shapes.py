@@ -6,7 +6,7 @@ from trtregions.errors import InputError
 
 
 def parse_shapes(text: str) -> dict[str, tuple[int, ...]]:
-    """trtexec's syntax: `a:1x3x224x224,'input:0':1x8,b:scalar`."""
+    """Parse shapes in trtexec's syntax: `a:1x3x224x224,'input:0':1x8,b:scalar`."""
     shapes = {}
     for item in text.split(","):
         name, _, dims = item.strip().rpartition(":")
@@ -18,7 +18,7 @@ def parse_shapes(text: str) -> dict[str, tuple[int, ...]]:
 
 
 def parse_dims(text: str) -> dict[str, tuple[int, ...]]:
-    """`batch=1,past=0:127:511`: one size, or the least, the optimal and the greatest."""
+    """Parse named dimensions, as in `batch=1,past=0:127:511`: one size, or min, opt and max."""
     sizes = {}
     for item in text.split(","):
         found = re.fullmatch(r"\s*(.+?)\s*=\s*([0-9]{1,10}(?:(?::[0-9]{1,10}){2})?)\s*", item)

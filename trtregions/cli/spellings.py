@@ -1,4 +1,4 @@
-"""trtexec's spellings of the flags that it shares with us, so that its command lines carry over."""
+"""Translates trtexec's spellings of the flags that we share, so its command lines carry over."""
 
 import shlex
 
@@ -21,6 +21,7 @@ _FOR_TRTEXEC = ("--useDLACore", "--allowGPUFallback")
 
 
 def in_our_spelling(command: click.Command, words: list[str]) -> list[str]:
+    """Return a command's arguments with trtexec's flags replaced by ours."""
     options = [param for param in command.params if isinstance(param, click.Option)]
     known = {flag for option in options for flag in option.opts}
     takes_value = {flag for option in options if not option.is_flag for flag in option.opts}

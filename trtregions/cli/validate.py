@@ -1,3 +1,5 @@
+"""Defines the `validate` command."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -84,6 +86,7 @@ def _several(
 
 
 def _threshold_code(result: trtregions.Validation, given: flags.Flags) -> int:
+    """Print each threshold that a result misses, and return 1 if there is any, else 0."""
     missed = []
     if given["fail_under"] is not None and result.score is None:
         raise InputError("Predicted kernels give no score, so --fail-under needs a real build.")
@@ -106,6 +109,7 @@ def _threshold_code(result: trtregions.Validation, given: flags.Flags) -> int:
 
 
 def _document(model: str, outcome: trtregions.Validation | TrtRegionsError) -> dict[str, Any]:
+    """Return the JSON of one model's result or error."""
     from trtregions.results.json_form import SCHEMA, plain
 
     if not isinstance(outcome, TrtRegionsError):
