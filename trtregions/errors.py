@@ -1,4 +1,4 @@
-"""The errors that reach users. Each message names the cause and the way out."""
+"""Defines the errors that reach users. Each message names the cause and the way out."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -13,17 +13,17 @@ class TrtRegionsError(Exception):
 
 
 class InputError(TrtRegionsError):
-    """A file, option or name that the user gave cannot be used."""
+    """Raised when a file, option or name that the user gave cannot be used."""
 
 
 class BackendError(TrtRegionsError):
-    """The compiler is missing, or cannot do what was asked on this machine."""
+    """Raised when the compiler is missing, or cannot do what was asked on this machine."""
 
     exit_code = 3
 
 
 class BuildError(BackendError):
-    """The compiler rejected the model, crashed or ran out of time."""
+    """Raised when the compiler rejects the model, crashes or runs out of time."""
 
     findings: "tuple[Finding, ...]" = ()  # what in the model blocks the build
     nodes: frozenset[str] = frozenset()  # that the compiler's message names, or whose results
@@ -32,16 +32,17 @@ class BuildError(BackendError):
 
 
 class UnfinishedBuildError(BuildError):
-    """It ran out of time or room, or was killed. That says nothing about the model."""
+    """Raised when a build runs out of time or room, or is killed. The model is not to blame."""
 
 
 class AccuracyError(TrtRegionsError):
-    """No model reaches the accuracy that was asked for, so none was written."""
+    """Raised when no model reaches the accuracy that was asked for, so none is written."""
 
     exit_code = 1
 
 
 def listed(headline: str, reasons: list[str], most: int = 5) -> str:
+    """Return an error message: the headline, then a line for each of the first distinct reasons."""
     distinct = list(dict.fromkeys(reasons))
     more = [f"... and {len(distinct) - most} more errors."] if len(distinct) > most else []
     return "\n".join([f"{headline}:", *distinct[:most], *more])

@@ -1,4 +1,4 @@
-"""Cleans up after a run that is killed. It is a process that waits for a pipe to close.
+"""Cleans up after a run that is killed, from a process that waits for a pipe to close.
 
 This file is also that process's script, so it imports nothing of the package.
 """
@@ -16,7 +16,10 @@ Watch = Callable[[int | None], None]
 
 @contextlib.contextmanager
 def cleaning(folder: os.PathLike[str]) -> Iterator[Watch]:
-    """The folder goes when the block or this process ends, and so does the watched process."""
+    """Remove `folder` when the block or this process ends, even if the process is killed.
+
+    It yields a function that takes the id of a process to kill at that point too, or None.
+    """
     # In a session of its own, a signal to the terminal's processes does not reach it.
     with subprocess.Popen(
         [sys.executable, "-I", "-S", __file__, os.fspath(folder)],

@@ -14,6 +14,7 @@ MAX_TEXT_BYTES = 1 << 30
 
 
 def read_bytes(path: PathLike, what: str, limit: int) -> bytes:
+    """Read a regular file of at most `limit` bytes, or raise an InputError that calls it `what`."""
     file = Path(path)
     try:
         if file.exists() and not file.is_file():
@@ -27,12 +28,13 @@ def read_bytes(path: PathLike, what: str, limit: int) -> bytes:
 
 
 def read_text(path: PathLike, what: str) -> str:
+    """Read a text file in UTF-8, UTF-16 or UTF-32. Bytes that do not decode are replaced."""
     data = read_bytes(path, what, MAX_TEXT_BYTES)
     return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
 
 
 def first_bytes(path: PathLike, count: int) -> bytes:
-    """Empty where there is no readable file."""
+    """Return the first `count` bytes of a file, or none where there is no readable file."""
     with suppress(OSError):
         if Path(path).is_file():
             with Path(path).open("rb") as file:
@@ -41,6 +43,6 @@ def first_bytes(path: PathLike, count: int) -> bytes:
 
 
 def script_parts(reference: str) -> tuple[str, str] | None:
-    """The file and the function, if any, of FILE.py or FILE.py:FUNCTION."""
+    """Split FILE.py or FILE.py:FUNCTION into file and function. Return None for anything else."""
     found = re.fullmatch(r"(.*\.py)(?::(\w+))?", reference, re.DOTALL)
     return (found[1], found[2] or "") if found else None

@@ -17,7 +17,10 @@ _NEVER_REPORTS = (".onnx", ".data", ".onnx_data", ".engine", ".plan", ".trt")
 
 
 def is_stream(path: PathLike) -> bool:
-    """/dev/null, a terminal or a shell's pipe, which is written to and never replaced."""
+    """Tell whether a path is /dev/null, a terminal or a shell's pipe.
+
+    Such a path is written to and never replaced.
+    """
     target = Path(path)
     return target.is_char_device() or (target.is_fifo() and target.is_relative_to("/dev"))
 
@@ -48,7 +51,10 @@ def check_output(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None
 
 
 def check_report(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:
-    """A report may replace text or a picture, but never a model, its data or an engine."""
+    """Raise InputError unless a report can be written to `path`.
+
+    A report may replace text or a picture, but never a model, its data or an engine.
+    """
     check_output(path, inputs)
     start = first_bytes(path, _SNIFFED_BYTES)
     is_text = start.startswith(_REPORT_STARTS) or not _NOT_IN_TEXT.search(start)
@@ -84,6 +90,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 
 def write_file(path: PathLike, content: str | bytes) -> None:
+    """Write a file atomically. Text is encoded as UTF-8."""
     with replacing(path) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
 
@@ -91,5 +98,6 @@ def write_file(path: PathLike, content: str | bytes) -> None:
 def write_report(
     path: PathLike, content: str | bytes, inputs: Iterable[PathLike | None] = ()
 ) -> None:
+    """Write a report atomically, after `check_report` has accepted its path."""
     check_report(path, inputs)
     write_file(path, content)
