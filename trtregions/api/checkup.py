@@ -1,4 +1,4 @@
-"""`doctor`: what this machine, or a host, has for building and timing engines."""
+"""Implements `doctor`: what this machine, or a host, has for building and timing engines."""
 
 from trtregions.engine import checks
 from trtregions.engine import gpu as gpu_driver

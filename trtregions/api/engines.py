@@ -1,4 +1,4 @@
-"""`engine`: where an engine's time goes, from its layer info or from the engine itself."""
+"""Implements `engine`: where an engine's time goes, from its layer info or the engine itself."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""`inspect` and `export`: regions from the graph alone."""
+"""Implements `inspect` and `export`, which find regions from the graph alone."""
 
 from pathlib import Path
 
@@ -51,4 +51,5 @@ def export(
 
 
 def load_with_shapes(model: ModelLike, shapes: Shapes | None) -> Graph:
+    """Load a model's graph, with its dynamic inputs fixed at the given shapes."""
     return sized(load_graph(model), BuildOptions(shapes=shapes or {}))

@@ -1,4 +1,4 @@
-"""`validate` and `coverage`: regions and operators against an engine's kernels."""
+"""Implements `validate` and `coverage`, which check regions and operators against kernels."""
 
 import contextlib
 import threading

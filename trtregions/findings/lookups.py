@@ -1,4 +1,4 @@
-"""Questions about kernels that several checks ask."""
+"""Answers the questions about kernels that several checks ask."""
 
 from collections.abc import Iterable
 
@@ -15,26 +15,29 @@ from trtregions.targets import facts
 
 
 def homes(attribution: Attribution, nodes: Iterable[Node]) -> list[Kernel]:
+    """Return the distinct kernels that compute these nodes."""
     found = (attribution.kernel_of(node) for node in nodes)
     return list({kernel.id: kernel for kernel in found if kernel}.values())
 
 
 def only_converts(attribution: Attribution, kernel: Kernel) -> bool:
-    """Whether a kernel does nothing but quantize or dequantize."""
+    """Tell whether a kernel does nothing but quantize or dequantize."""
     kinds = {attribution.graph.nodes[i].op for i in (*kernel.nodes, *kernel.mentions)}
     return not kinds.isdisjoint(ops.QDQ) and kinds <= ops.ONLY_CONVERTS
 
 
 def converters(attribution: Attribution, nodes: Iterable[Node]) -> list[Kernel]:
+    """Return the kernels of these nodes that do nothing but quantize or dequantize."""
     return [kernel for kernel in homes(attribution, nodes) if only_converts(attribution, kernel)]
 
 
 def requantizes_apart(attribution: Attribution, node: Node) -> bool:
+    """Tell whether this node's compiler quantizes an 8-bit Conv's result in a second kernel."""
     return bool(attribution.target_of(node).ask(facts.REQUANTIZES_APART))
 
 
 def must_stay_float(attribution: Attribution, node: Node, narrow_type: str | None) -> bool:
-    """Whether its kernel holds a convolution that the target cannot run in this type."""
+    """Tell whether a node's kernel holds a convolution that the target cannot run in this type."""
     kernel, target = attribution.kernel_of(node), attribution.target_of(node)
     members = attribution.members(kernel) if kernel else []
     return any(
@@ -43,7 +46,7 @@ def must_stay_float(attribution: Attribution, node: Node, narrow_type: str | Non
 
 
 def leaves_out(graph: Graph, conv: Node, reader: Node) -> bool:
-    """Whether classic TensorRT keeps this activation out of the Conv, wherever the pairs are."""
+    """Tell whether classic TensorRT keeps this activation out of the Conv, wherever pairs are."""
     is_depthwise = conv.attrs.get("group", 1) > 1 and (graph.shape(conv.input(1)) or ())[1:2] == (
         1,
     )
@@ -51,15 +54,20 @@ def leaves_out(graph: Graph, conv: Node, reader: Node) -> bool:
 
 
 def floats(tensors: Iterable[LayerTensor]) -> list[LayerTensor]:
+    """Return the tensors that have a float type of 16 bits or more."""
     return [tensor for tensor in tensors if tensor.dtype in dtypes.FLOAT]
 
 
 def narrow(tensors: Iterable[LayerTensor]) -> list[LayerTensor]:
+    """Return the tensors that have a quantized type, of 8 bits or fewer."""
     return [tensor for tensor in tensors if tensor.dtype in dtypes.LOW_PRECISION]
 
 
 def last_kernel(attribution: Attribution, node: Node) -> Kernel | None:
-    """Where a convolution's result is finished: RTX gives its scale and bias a second kernel."""
+    """Return the kernel that finishes a convolution's result.
+
+    RTX gives its scale and bias a second kernel.
+    """
     touching = attribution.kernels_touching(node)
     if touching and requantizes_apart(attribution, node):
         return touching[-1]
@@ -67,7 +75,7 @@ def last_kernel(attribution: Attribution, node: Node) -> Kernel | None:
 
 
 def moves_between(attribution: Attribution, writer: Kernel) -> list[Kernel]:
-    """The kernels without a node that only rearrange what `writer` wrote."""
+    """Return the kernels without a node that only rearrange what `writer` wrote."""
     readers = (
         k for tensor in writer.layer.outputs for k in attribution.readers.get(tensor.name, ())
     )
@@ -75,7 +83,10 @@ def moves_between(attribution: Attribution, writer: Kernel) -> list[Kernel]:
 
 
 def skip_dequantizers(attribution: Attribution, kernel: Kernel) -> list[Kernel]:
-    """A convolution that writes float has to read its skip in float too."""
+    """Return the kernels that only dequantize the inputs of a kernel's residual Adds.
+
+    A convolution that writes float has to read its skip in float too.
+    """
     adds = [node for node in attribution.members(kernel) if node.op == "Add"]
     pairs = (pair_before(attribution.graph, tensor) for add in adds for tensor in add.inputs)
     return converters(attribution, [pair.dq for pair in pairs if pair])

@@ -1,4 +1,4 @@
-"""What a check reports, and how repeats become one ranked finding."""
+"""Defines what a check reports, and merges its repeats into ranked findings."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -28,11 +28,15 @@ class Site:
 
     @property
     def kernels(self) -> list[Kernel]:
+        """The distinct kernels that the fix affects."""
         return list({saving.kernel.id: saving.kernel for saving in self.savings}.values())
 
 
 def group_sites(sites: Iterable[Site], costs: Costs | None) -> list[Finding]:
-    """Errors first, then the largest likely gain; where no time is known, the most bytes."""
+    """Merge the sites of one code, cause, severity and basis into a finding, and rank those.
+
+    Errors come first, then the largest likely gain; where no time is known, the most bytes.
+    """
     groups = _grouped(sites)
     total = costs.total_ms() if costs else None
     findings = [_merge(group, costs if total else None, total) for group in groups.values()]
@@ -48,7 +52,7 @@ def group_sites(sites: Iterable[Site], costs: Costs | None) -> list[Finding]:
 
 
 def places_of(findings: Iterable[Finding], sites: Iterable[Site], costs: Costs) -> list[list[Site]]:
-    """For each finding, the sites that it was made from, the costliest first."""
+    """Return the sites that each finding was made from, the costliest first."""
     groups, known = _grouped(sites), costs if costs.total_ms() else None
     return [_ranked(groups.get(_key(found), ()), known) for found in findings]
 

@@ -1,4 +1,4 @@
-"""What an engine's layers show with no model: why each Reformat exists, and what costs speed."""
+"""Checks an engine's layers with no model: why each Reformat exists, and what costs speed."""
 
 import dataclasses
 import re
@@ -21,10 +21,12 @@ _LONGEST_NAME = 60
 
 
 def reformat_reasons(kernels: Sequence[Kernel], wiring: Wiring) -> dict[int, str]:
+    """Return a sentence on why each Reformat or copy exists, by the kernel's id."""
     return {k.id: _reason(k, wiring) for k in kernels if k.layer.only_moves}
 
 
 def engine_sites(kernels: Sequence[Kernel], wiring: Wiring, costs: Costs) -> list[Site]:
+    """Return the places that cost speed, as far as the layers alone show them."""
     sites = [*_unfused_attention(kernels, wiring), *_float_islands(kernels, wiring, costs)]
     if not costs.target.ask(facts.REQUANTIZES_APART):
         sites += _float_results(kernels, wiring, costs)
@@ -38,7 +40,10 @@ def engine_sites(kernels: Sequence[Kernel], wiring: Wiring, costs: Costs) -> lis
 
 
 def _change(kernel: Kernel) -> str:
-    """What a Reformat does: quantize, dequantize, requantize, concat, slice, type or layout."""
+    """Name what a Reformat does.
+
+    It is one of quantize, dequantize, requantize, concat, slice, type and layout.
+    """
     layer = kernel.layer
     if layer.origin in ("CONCAT", "SLICE") or layer.name.endswith(" copy"):
         return "slice" if layer.origin == "SLICE" else "concat"
@@ -88,7 +93,10 @@ def _form(tensor: LayerTensor) -> str:
 
 
 def _short(name: str) -> str:
-    """A classic layer's name lists its weights and their Q ahead of the operator."""
+    """Shorten a layer's name to that of its main operator.
+
+    A classic layer's name lists its weights and their Q ahead of the operator.
+    """
     parts = name.split(" + ")
     quantizers = [i for i, part in enumerate(parts[:-1]) if "Quant" in part and "Linear" in part]
     name = parts[quantizers[0] + 1] if quantizers else parts[0]
@@ -122,6 +130,7 @@ def _unfused_attention(kernels: Sequence[Kernel], wiring: Wiring) -> Iterator[Si
 
 
 def _float_islands(kernels: Sequence[Kernel], wiring: Wiring, costs: Costs) -> Iterator[Site]:
+    """Yield a site for each float Conv or MatMul whose input a Reformat has to dequantize."""
     for kernel in kernels:
         if not costs.works[kernel.id].macs or kernel.precision not in dtypes.FLOAT:
             continue
@@ -147,6 +156,7 @@ def _float_islands(kernels: Sequence[Kernel], wiring: Wiring, costs: Costs) -> I
 
 
 def _float_results(kernels: Sequence[Kernel], wiring: Wiring, costs: Costs) -> Iterator[Site]:
+    """Yield a site for each 8-bit convolution that writes float for another kernel."""
     for kernel in kernels:
         layer, sinks = kernel.layer, wiring.sinks[kernel.id]
         is_conv = costs.works[kernel.id].kind == "convolution"
@@ -189,7 +199,10 @@ def _float_results(kernels: Sequence[Kernel], wiring: Wiring, costs: Costs) -> I
 
 
 def _conversions(kernels: Sequence[Kernel], wiring: Wiring) -> Iterator[Site]:
-    """Something has to convert at the model's edges, so those are left out."""
+    """Yield a site for each kernel that only converts or copies.
+
+    Something has to convert at the model's edges, so those conversions are left out.
+    """
     for kernel in kernels:
         at_edge = wiring.reads_an_input(kernel) or wiring.writes_an_output(kernel)
         if not kernel.layer.only_moves or (at_edge and _change(kernel) not in ("concat", "slice")):

@@ -10,7 +10,10 @@ from trtregions.match.attribution import Attribution
 
 
 def describe_kernel(costs: Costs, kernel: Kernel, graph: Graph | None) -> KernelInfo:
-    """Without a graph, the nodes are those that the layer's metadata names."""
+    """Describe a kernel for a result, with its nodes and costs.
+
+    Without a graph, the nodes are those that the layer's metadata names.
+    """
     layer, work = kernel.layer, costs.works[kernel.id]
     nodes = [graph.nodes[i] for i in kernel.nodes] if graph else []
     if graph and not layer.only_moves:
@@ -34,6 +37,7 @@ def describe_kernel(costs: Costs, kernel: Kernel, graph: Graph | None) -> Kernel
 
 
 def describe_deployment(deployed: Attribution) -> Deployment:
+    """Describe the deployed compiler and GPU, and count the kernels that are predicted."""
     target, evidence = deployed.target, deployed.engine.evidence
     predicted = sum(kernel.layer.basis == "predicted" for kernel in deployed.kernels)
     is_real = evidence.compiler == target.compiler and not predicted

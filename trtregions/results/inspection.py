@@ -15,6 +15,8 @@ from trtregions.results.json_form import Result
 
 @dataclass(frozen=True)
 class Inspection(Result):
+    """The result of `inspect`: a graph's nodes and regions, with a summary."""
+
     model: str
     search: str
     rules: str | None
@@ -24,6 +26,7 @@ class Inspection(Result):
 
 
 def describe_regions(graph: Graph, regions: Sequence[Region]) -> list[RegionInfo]:
+    """Describe regions for a result, with their nodes by name."""
     nodes = graph.nodes
     return [
         RegionInfo(

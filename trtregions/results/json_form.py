@@ -1,4 +1,4 @@
-"""How a result becomes the JSON of its command."""
+"""Converts a result to the JSON of its command."""
 
 import dataclasses
 import functools
@@ -9,12 +9,15 @@ SCHEMA = 1
 
 
 class Result:
+    """The base of the commands' results, which gives each its JSON form."""
+
     def to_dict(self) -> dict[str, Any]:
+        """Return the result as the command's JSON, with the schema version."""
         return {"schema": SCHEMA, **plain(self)}
 
 
 def plain(value: Any) -> Any:
-    """Dictionaries, lists and scalars only, without the fields that equality ignores."""
+    """Convert a value to dictionaries, lists and scalars, without fields that equality ignores."""
     if value is None or isinstance(value, str | int | float):
         return value
     if dataclasses.is_dataclass(value):

@@ -64,6 +64,9 @@ def validation_of(
 
 
 def _in_kernels_of(built: Attribution, deployed: Attribution, finding: Finding) -> Finding:
-    """A finding's kernels index the result's `kernels`: here, those that hold the same nodes."""
+    """Return a finding with its kernel ids changed from the deployed engine's to the built one's.
+
+    A finding's kernels index the result's `kernels`: here, those that hold the same nodes.
+    """
     homes = (built.homes[node] for i in finding.kernels for node in deployed.kernels[i].nodes)
     return dataclasses.replace(finding, kernels=tuple(sorted({h for h in homes if h is not None})))
