@@ -11,7 +11,7 @@ import trtregions
 from tests.graphs import FP8, Net, attention_model
 from tests.layers import RTX, causes, layer
 from trtregions.match.score import score_regions
-from trtregions.regions.fusion import borders, conditions
+from trtregions.regions.fusion import conditions, kernel_boundaries
 from trtregions.regions.fusion.rules import RULE_SETS
 from trtregions.regions.fusion.search import fusion_search
 
@@ -322,7 +322,7 @@ def test_attention_with_another_head_size_for_values_does_not_fuse():
 
 CONDITIONS = {
     name: function
-    for module in (conditions, borders)
+    for module in (conditions, kernel_boundaries)
     for name, function in inspect.getmembers(module, inspect.isfunction)
     if list(inspect.signature(function).parameters)[1:] == ["match"]
 }

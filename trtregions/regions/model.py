@@ -80,7 +80,7 @@ def boundary(graph: Graph, nodes: Sequence[Node]) -> tuple[tuple[str, ...], tupl
     )
 
 
-def with_companions(graph: Graph, groups: Sequence[Sequence[int]]) -> list[list[int]]:
+def with_qdq_and_weights(graph: Graph, groups: Sequence[Sequence[int]]) -> list[list[int]]:
     """Add what the skeleton left out: Q joins its producer; DQ and weight nodes, their user.
 
     `groups` is in dependency order, and each node lands between its producers and its

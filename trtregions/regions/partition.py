@@ -54,11 +54,11 @@ class Partition:
         """Keep two neighbours apart for good, by putting a group without nodes between them."""
         a, b = self.find(producer), self.find(reader)
         if a != b:
-            border = -1 - len(self._parent)
-            self._parent[border], self._level[border] = border, self._level[a]
-            self._before[border], self._after[border] = {a}, {b}
-            self._after[a].add(border)
-            self._before[b].add(border)
+            barrier = -1 - len(self._parent)
+            self._parent[barrier], self._level[barrier] = barrier, self._level[a]
+            self._before[barrier], self._after[barrier] = {a}, {b}
+            self._after[a].add(barrier)
+            self._before[b].add(barrier)
 
     def groups(self) -> list[list[int]]:
         """Return the groups in dependency order, as near to the file's order as can be."""

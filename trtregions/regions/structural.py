@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
-from trtregions.regions.model import Region, make_regions, with_companions
+from trtregions.regions.model import Region, make_regions, with_qdq_and_weights
 from trtregions.regions.partition import Partition
 from trtregions.regions.skeleton import Skeleton
 
@@ -33,7 +33,7 @@ def structural_search(graph: Graph, max_sequence_size: int, max_steps: int) -> l
                     anchor = node
     groups = partition.groups()
     composite_of = {i: block_of[group[0]] for i, group in enumerate(groups) if group[0] in block_of}
-    return make_regions(graph, with_companions(graph, groups), composite_of)
+    return make_regions(graph, with_qdq_and_weights(graph, groups), composite_of)
 
 
 def _gather(

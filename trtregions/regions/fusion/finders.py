@@ -10,7 +10,7 @@ from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.qdq.attention import attention_obstacle
 from trtregions.qdq.pairs import pair_before, scale_key
-from trtregions.regions.fusion.borders import onward_from
+from trtregions.regions.fusion.kernel_boundaries import downstream_traits
 from trtregions.regions.fusion.state import Condition, Finder, Match, State
 
 _MAX_EPILOGUE = 24
@@ -43,11 +43,11 @@ def sweep(kinds: frozenset[str]) -> Finder:
     def find(state: State) -> Iterator[Match]:
         for node in reversed(state.skeleton.nodes):
             if node.op in kinds and state.is_open(node):
-                # A border ahead of a reduction has to stand before any other reader is merged.
-                readers = [n for n in state.children(node)[::-1] if n.id in state.onward]
+                # A boundary ahead of a reduction has to stand before any other reader is merged.
+                readers = [n for n in state.children(node)[::-1] if n.id in state.traits]
                 for child in sorted(readers, key=lambda n: n.op not in ops.ROW_REDUCTIONS):
                     yield node, child
-                state.onward[node.id] = onward_from(state, node)
+                state.traits[node.id] = downstream_traits(state, node)
 
     return find
 

@@ -9,8 +9,8 @@ from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.regions.fusion import conditions as c
 from trtregions.regions.fusion import finders as find
-from trtregions.regions.fusion.borders import ends_a_reduction, samples_twice
 from trtregions.regions.fusion.conditions import either, feeds, negate
+from trtregions.regions.fusion.kernel_boundaries import ends_a_reduction, samples_twice
 from trtregions.regions.fusion.state import Rule
 
 _PROBE = "probe"
@@ -58,7 +58,7 @@ def _generated(kinds: frozenset[str], evidence: str) -> list[Rule]:
             evidence,
             find.sweep(kinds | ops.names("GridSample RotaryEmbedding")),
             generated=True,
-            border=either(ends_a_reduction, samples_twice),
+            boundary=either(ends_a_reduction, samples_twice),
         ),
     ]
 

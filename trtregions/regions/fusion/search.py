@@ -3,7 +3,7 @@
 from trtregions.graph.model import Graph
 from trtregions.regions.fusion.rules import RULE_SETS
 from trtregions.regions.fusion.state import State
-from trtregions.regions.model import Region, make_regions, with_companions
+from trtregions.regions.model import Region, make_regions, with_qdq_and_weights
 from trtregions.targets.target import Target
 
 
@@ -23,4 +23,4 @@ def fusion_search(graph: Graph, target: Target) -> list[Region]:
         index: tuple(dict.fromkeys(r.name for node in group for r in state.formed_by.get(node, ())))
         for index, group in enumerate(groups)
     }
-    return make_regions(graph, with_companions(graph, groups), rules=rules)
+    return make_regions(graph, with_qdq_and_weights(graph, groups), rules=rules)

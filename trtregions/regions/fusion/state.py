@@ -12,7 +12,7 @@ from trtregions.targets.target import Target
 Match = Sequence[Node]
 # What a kernel does from one node on: the axes of its reductions, the ids of its Resizes,
 # whether it "reorders", and whether a Conv wants its result with the "channels last".
-Onward = frozenset[object]
+KernelTraits = frozenset[object]
 Finder = Callable[["State"], Iterable[Match]]
 Condition = Callable[["State", Match], bool]
 
@@ -27,7 +27,7 @@ class Rule(NamedTuple):
     when: tuple[Condition, ...] = ()
     # A generated kernel can keep growing. A library kernel takes only what a rule names.
     generated: bool = False
-    border: Condition | None = None  # where it holds, no later merge joins the two either
+    boundary: Condition | None = None  # where it holds, no later merge joins the two either
 
 
 class State:
@@ -37,7 +37,7 @@ class State:
         self.graph, self.target = graph, target
         self.skeleton = Skeleton(graph)
         self.partition = Partition(self.skeleton)
-        self.onward: dict[int, Onward] = {}
+        self.traits: dict[int, KernelTraits] = {}
         self.formed_by: dict[int, list[Rule]] = {}
 
     def is_alone(self, node: Node) -> bool:
@@ -73,7 +73,7 @@ class State:
         for match in rule.find(self):
             if not all(condition(self, match) for condition in rule.when):
                 continue
-            if rule.border and rule.border(self, match):
+            if rule.boundary and rule.boundary(self, match):
                 self.partition.separate(match[0].id, match[1].id)
                 continue
             joined = [match[0]]

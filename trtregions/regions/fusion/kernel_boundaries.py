@@ -9,15 +9,15 @@ import math
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
-from trtregions.regions.fusion.state import Match, Onward, State
+from trtregions.regions.fusion.state import KernelTraits, Match, State
 
 _REDUCES = ops.ROW_REDUCTIONS | ops.GLOBAL_POOL
 _REORDERS = (ops.MOVES | ops.RESIZE) - ops.VIEW
-# These finish with elementwise work of their own, which goes with what follows the border.
+# These finish with elementwise work of their own, which goes with what follows the boundary.
 _TWO_STEPS = ops.NORM | {"ReduceL2"}
 
 
-def onward_from(state: State, node: Node) -> Onward:
+def downstream_traits(state: State, node: Node) -> KernelTraits:
     """Return the traits of a node and of all that follows it in its kernel.
 
     The node's readers must be settled first.
@@ -25,8 +25,8 @@ def onward_from(state: State, node: Node) -> Onward:
     find, children = state.partition.find, state.children(node)
     found: set[object] = set()
     for child in children:
-        if child.id in state.onward and find(child.id) == find(node.id):
-            found |= state.onward[child.id]
+        if child.id in state.traits and find(child.id) == find(node.id):
+            found |= state.traits[child.id]
         elif child.op in ops.CONV:
             found.add("channels last")
     if node.op == "Transpose":
@@ -57,7 +57,7 @@ def samples_twice(state: State, match: Match) -> bool:
     """
     producer, reader = match
     own = producer.id if producer.op in ops.RESIZE else _resize_before(state, producer)
-    others = (trait for trait in state.onward[reader.id] if isinstance(trait, int))
+    others = (trait for trait in state.traits[reader.id] if isinstance(trait, int))
     return producer.op == "GridSample" or (own is not None and any(i != own for i in others))
 
 
@@ -76,16 +76,16 @@ def _has_two_steps(state: State, node: Node) -> bool:
     """
     if node.op not in ops.SOFTMAX:
         return node.op in _TWO_STEPS
-    later = (trait for child in state.children(node) for trait in state.onward.get(child.id, ()))
+    later = (trait for child in state.children(node) for trait in state.traits.get(child.id, ()))
     return any(isinstance(trait, tuple) for trait in later)
 
 
 def _keeps_rows(state: State, reduction: Node, start: Node) -> bool:
     """Tell whether `reduction` runs along the innermost axis in memory, and nothing reorders it."""
-    axes, onward = _axes(state.graph, reduction), state.onward[start.id]
-    if "reorders" in onward or any(isinstance(t, tuple) and t != axes for t in onward):
+    axes, traits = _axes(state.graph, reduction), state.traits[start.id]
+    if "reorders" in traits or any(isinstance(t, tuple) and t != axes for t in traits):
         return False
-    return axes == ((1,) if "channels last" in onward and reduction.op in ops.REDUCE else (-1,))
+    return axes == ((1,) if "channels last" in traits and reduction.op in ops.REDUCE else (-1,))
 
 
 def _axes(graph: Graph, node: Node) -> tuple[int, ...]:
