@@ -22,10 +22,10 @@ def attribute(graph: Graph, engine: EngineInfo, target: Target) -> Attribution:
     """
     index, kernels = NameIndex(graph), kernels_of(engine)
     layers = [kernel.layer for kernel in kernels]
-    readings = list(map(index.read, layers))
+    layer_names = list(map(index.read, layers))
     mentions = [
-        () if layer.is_opaque else tuple(dict.fromkeys(reading.nodes))
-        for layer, reading in zip(layers, readings, strict=True)
+        () if layer.is_opaque else tuple(dict.fromkeys(resolved.nodes))
+        for layer, resolved in zip(layers, layer_names, strict=True)
     ]
     naming: dict[int, list[int]] = defaultdict(list)
     for kernel in kernels:
@@ -38,7 +38,7 @@ def attribute(graph: Graph, engine: EngineInfo, target: Target) -> Attribution:
     for name in engine.evidence.unbuilt:
         if name in graph.by_name and graph.by_name[name].id not in naming:
             inference.settle(graph.by_name[name].id, "unbuilt")
-    inference.run(readings)
+    inference.run(layer_names)
 
     members: dict[int | None, list[int]] = defaultdict(list)
     for node in graph.order:

@@ -9,20 +9,20 @@ from trtregions.engine.layer_info import without_profile_mark
 from trtregions.errors import InputError
 from trtregions.graph import dtypes, ops
 from trtregions.match.attribution import Attribution
-from trtregions.match.names import Reading
+from trtregions.match.names import ResolvedNames
 from trtregions.match.placement import other_placement
 
-_MAX_STRANGERS_IN_METADATA = 0.02
-_MAX_STRANGERS_IN_NAMES = 0.15  # these also hold parts that a parser made up
+_MAX_UNKNOWN_IN_METADATA = 0.02
+_MAX_UNKNOWN_IN_NAMES = 0.15  # these also hold parts that a parser made up
 _MAX_UNSEEN_CONV_MATMUL = 0.25
 _MAX_OTHER_SIZES = 0.25
 _MAX_PADDING = 32
 
 
-def require_same_model(attribution: Attribution, readings: Sequence[Reading]) -> None:
+def require_same_model(attribution: Attribution, layer_names: Sequence[ResolvedNames]) -> None:
     """Raise InputError if recorded layers come from another model or another Q/DQ placement."""
     reason = (
-        _names_differ(attribution, readings)
+        _names_differ(attribution, layer_names)
         or _conv_matmul_missing(attribution)
         or _sizes_differ(attribution)
         or _quantization_missing(attribution)
@@ -33,27 +33,25 @@ def require_same_model(attribution: Attribution, readings: Sequence[Reading]) ->
             f"{attribution.graph.label}: {reason}. Give the ONNX file that the engine was "
             "built from, or record the layer info again."
         )
-    if reason := other_placement(attribution, readings):
+    if reason := other_placement(attribution, layer_names):
         raise InputError(
             f"{attribution.engine.evidence.file} is layer info from another Q/DQ placement than "
             f"that of {attribution.graph.label}: {reason}. Record it again after each edit."
         )
 
 
-def _names_differ(attribution: Attribution, readings: Sequence[Reading]) -> str | None:
-    layers = zip(attribution.engine.layers, readings, strict=True)
-    strangers = list(
+def _names_differ(attribution: Attribution, layer_names: Sequence[ResolvedNames]) -> str | None:
+    layers = zip(attribution.engine.layers, layer_names, strict=True)
+    unknown = list(
         dict.fromkeys(
-            name for layer, reading in layers if layer.is_kernel for name in reading.strangers
+            name for layer, resolved in layers if layer.is_kernel for name in resolved.unknown
         )
     )
-    known = len({node for reading in readings for node in reading.nodes})
+    known = len({node for resolved in layer_names for node in resolved.nodes})
     has_metadata = any(layer.mentions for layer in attribution.engine.layers)
-    limit = _MAX_STRANGERS_IN_METADATA if has_metadata else _MAX_STRANGERS_IN_NAMES
-    if len(strangers) > limit * (known + len(strangers)):
-        return (
-            f"{len(strangers)} of the names in it, such as {strangers[0][:120]}, are no nodes here"
-        )
+    limit = _MAX_UNKNOWN_IN_METADATA if has_metadata else _MAX_UNKNOWN_IN_NAMES
+    if len(unknown) > limit * (known + len(unknown)):
+        return f"{len(unknown)} of the names in it, such as {unknown[0][:120]}, are no nodes here"
     if not known and "opaque" not in attribution.fates:
         return "none of its layers can be tied to a node (are the nodes' names empty or repeated?)"
     return None

@@ -9,7 +9,7 @@ from trtregions.graph import dtypes, ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin, parameter
-from trtregions.match.names import Reading
+from trtregions.match.names import ResolvedNames
 from trtregions.qdq.pairs import scale_key
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
@@ -29,22 +29,22 @@ class Inference:
         """Record a node's fate, and its kernel if it has one."""
         self.fates[node_id], self.homes[node_id] = fate, home
 
-    def run(self, kernel_readings: Sequence[Reading]) -> None:
+    def run(self, kernel_names: Sequence[ResolvedNames]) -> None:
         """Settle the nodes that are still unknown, as far as the evidence allows."""
         graph = self._graph
         for node in self._open():
             if node.id not in graph.working or node.id not in graph.live:
                 self.settle(node.id, "folded")
-        for layer, reading in zip(self._kernels, kernel_readings, strict=True):
+        for layer, resolved in zip(self._kernels, kernel_names, strict=True):
             if layer.is_opaque:
-                self._mark_opaque(layer, reading)
-        for position, reading in enumerate(kernel_readings):
-            self._claim_concat_copy(position, reading)
+                self._mark_opaque(layer, resolved)
+        for position, resolved in enumerate(kernel_names):
+            self._claim_concat_copy(position, resolved)
         for node in self._open():
             if _does_nothing(graph, node):
                 self.settle(node.id, "free")
         self._follow_tensor_names()
-        self._follow_twins()
+        self._follow_duplicates()
         self._follow_dataflow()
 
     def _open(self) -> list[Node]:
@@ -55,30 +55,30 @@ class Inference:
         names = (without_profile_mark(tensor.name) for tensor in tensors)
         return [self._graph.producers[name] for name in names if name in self._graph.producers]
 
-    def _mark_opaque(self, layer: Layer, reading: Reading) -> None:
+    def _mark_opaque(self, layer: Layer, resolved: ResolvedNames) -> None:
         """Mark the nodes inside a layer that does not list its kernels.
 
         A ForeignNode names its two ends at most; its members are what connects to them.
         """
         graph = self._graph
-        borders = {tensor.name for tensor in (*layer.inputs, *layer.outputs)}
-        pending = [graph.nodes[i] for i in reading.nodes] + self._producers(layer.outputs)
-        pending += [user for tensor in reading.tensors for user in graph.consumers(tensor)]
+        boundary = {tensor.name for tensor in (*layer.inputs, *layer.outputs)}
+        pending = [graph.nodes[i] for i in resolved.nodes] + self._producers(layer.outputs)
+        pending += [user for tensor in resolved.tensors for user in graph.consumers(tensor)]
         seen = set()
         while pending:
             node = pending.pop()
             if node.id in seen or self.fates[node.id] not in ("unknown", "folded"):
                 continue
             seen.add(node.id)
-            pending += [c for t in node.outputs if t not in borders for c in graph.consumers(t)]
+            pending += [c for t in node.outputs if t not in boundary for c in graph.consumers(t)]
             if node.id in graph.working and node.id in graph.live:
                 self.settle(node.id, "opaque")
-                inside = (t for t in graph.activations(node) if t not in borders)
+                inside = (t for t in graph.activations(node) if t not in boundary)
                 pending += [graph.producers[t] for t in inside if t in graph.producers]
 
-    def _claim_concat_copy(self, position: int, reading: Reading) -> None:
+    def _claim_concat_copy(self, position: int, resolved: ResolvedNames) -> None:
         if self._kernels[position].name.endswith(" copy"):
-            users = [user for tensor in reading.tensors for user in self._graph.users(tensor)]
+            users = [user for tensor in resolved.tensors for user in self._graph.users(tensor)]
             concats = [user for user in users if user.op == "Concat"]
             if len(concats) == 1 and self.fates[concats[0].id] == "unknown":
                 self.settle(concats[0].id, "inferred", position)
@@ -104,7 +104,7 @@ class Inference:
                     for member in path:
                         self.settle(member.id, "inferred", position)
 
-    def _follow_twins(self) -> None:
+    def _follow_duplicates(self) -> None:
         """Give an unnamed node the kernel of an identical node.
 
         The compiler computes identical nodes once, and names one of them.
@@ -145,7 +145,7 @@ class Inference:
             sources, sinks = before[node.id], after[node.id]
             home = _only(sources) if sources == sinks else self._absorber(node, sources, sinks)
             if home is None and node.op in ops.POINTWISE:
-                home = self._speller(node, _only(sources), _only(sinks))
+                home = self._kernel_naming_op(node, _only(sources), _only(sinks))
             if home is not None:
                 self.settle(node.id, "inferred", home)
             elif node.op in ops.NEEDS_NO_KERNEL or _cancels(graph, node):
@@ -210,7 +210,7 @@ class Inference:
             return source if is_classic and source == self.homes[maker.id] else None
         return None
 
-    def _speller(self, node: Node, source: int | None, sink: int | None) -> int | None:
+    def _kernel_naming_op(self, node: Node, source: int | None, sink: int | None) -> int | None:
         """Return the one neighbouring generated kernel whose name lists this node's operator.
 
         The name spells what the kernel computes, also where its metadata does not.

@@ -23,11 +23,11 @@ _MAX_PIECES = 15  # of one name, which has two for each separator inside it
 _METADATA_CUT = 3900  # TensorRT 10.1 cuts an entry at 4,000 characters
 
 
-class Reading(NamedTuple):
+class ResolvedNames(NamedTuple):
     """The names in one layer, sorted into the model's nodes, its tensors and unknown names."""
 
     nodes: list[int]
-    strangers: list[str]  # names that are nothing in this model
+    unknown: list[str]  # names that are nothing in this model
     tensors: list[str]  # the model's tensors among the parts of the name
 
 
@@ -45,13 +45,13 @@ class NameIndex:
             for name, node in self._nodes.items()
         }
 
-    def read(self, layer: Layer) -> Reading:
+    def read(self, layer: Layer) -> ResolvedNames:
         """Resolve the names in a layer's Metadata or, failing that, in its own name."""
         if layer.mentions and not layer.is_opaque:
-            reading = Reading([], [], [])
+            resolved = ResolvedNames([], [], [])
             for mention in self._rejoined(layer.mentions):
-                self._add(reading, self._metadata_key(mention), self._nodes)
-            return reading
+                self._add(resolved, self._metadata_key(mention), self._nodes)
+            return resolved
         return self._read_name(without_profile_mark(layer.name))
 
     def _rejoined(self, mentions: Sequence[str]) -> Iterator[str]:
@@ -84,10 +84,10 @@ class NameIndex:
         # An unnamed node inside a function: the model has it, under another name.
         return "" if scopes and name.startswith("node_of_") else mention
 
-    def _read_name(self, name: str) -> Reading:
-        reading = Reading([], [], [])
+    def _read_name(self, name: str) -> ResolvedNames:
+        resolved = ResolvedNames([], [], [])
         if name.startswith("Reformatting CopyNode"):
-            return reading  # The rest of the name is its neighbour's.
+            return resolved  # The rest of the name is its neighbour's.
         table = self._nodes
         if name not in table and MYELIN_STEP.search(name):
             name, table = _flatten(MYELIN_STEP.sub("", name)), self._flattened
@@ -98,23 +98,23 @@ class NameIndex:
             ends = range(min(start + _MAX_PIECES, len(pieces)), start, -1)
             end = next((e for e in ends if "".join(pieces[start:e]) in table), start + 1)
             if start % 2 == 0 or end > start + 1:
-                self._add(reading, "".join(pieces[start:end]), table)
+                self._add(resolved, "".join(pieces[start:end]), table)
             start = end
         if table is self._flattened:
-            reading.strangers.clear()  # Myelin also names kernels after its own buffers.
-        return reading
+            resolved.unknown.clear()  # Myelin also names kernels after its own buffers.
+        return resolved
 
-    def _add(self, reading: Reading, part: str, table: dict[str, int | None]) -> None:
+    def _add(self, resolved: ResolvedNames, part: str, table: dict[str, int | None]) -> None:
         key = part if part in table else _CLONE_SUFFIX.sub("", part)
         tensor = part.removesuffix(" copy")
         if key in table:
             node = table[key]
             if node is not None:
-                reading.nodes.append(node)
+                resolved.nodes.append(node)
         elif self._graph.has_tensor(tensor):
-            reading.tensors.append(tensor)
+            resolved.tensors.append(tensor)
         elif not _HELPER.match(part) and tensor == part:
-            reading.strangers.append(part)
+            resolved.unknown.append(part)
 
 
 def _flatten(name: str) -> str:

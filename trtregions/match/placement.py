@@ -9,7 +9,7 @@ from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin
 from trtregions.match.attribution import Attribution
-from trtregions.match.names import Reading
+from trtregions.match.names import ResolvedNames
 from trtregions.qdq.digest import placement_digest
 from trtregions.qdq.pairs import pair_of, scale_key
 
@@ -17,12 +17,12 @@ _NEVER_8_BITS = ("weight-missing", "weight-axis", "per-channel-activation")
 _NAMED_AS_QDQ = re.compile(r"(?i)quantizelinear|(?:^|[/_.])d?q(?:$|_\d+$)")
 
 
-def other_placement(attribution: Attribution, readings: Sequence[Reading]) -> str | None:
+def other_placement(attribution: Attribution, layer_names: Sequence[ResolvedNames]) -> str | None:
     """Return a reason to believe that the layers are from another placement, or None."""
     if attribution.engine.placement:
         return _digest_differs(attribution)
     return (
-        _names_other_pairs(attribution, readings)
+        _names_other_pairs(attribution, layer_names)
         or _lacks_pairs(attribution)
         or _has_unexplained_8_bits(attribution)
         or _dequantizes_for_nobody(attribution)
@@ -39,9 +39,11 @@ def _digest_differs(attribution: Attribution) -> str | None:
     return None
 
 
-def _names_other_pairs(attribution: Attribution, readings: Sequence[Reading]) -> str | None:
-    for layer, reading in zip(attribution.engine.layers, readings, strict=True):
-        for name in filter(_NAMED_AS_QDQ.search, reading.strangers if layer.is_kernel else ()):
+def _names_other_pairs(
+    attribution: Attribution, layer_names: Sequence[ResolvedNames]
+) -> str | None:
+    for layer, resolved in zip(attribution.engine.layers, layer_names, strict=True):
+        for name in filter(_NAMED_AS_QDQ.search, resolved.unknown if layer.is_kernel else ()):
             return f"it names {name[:120]}, which is no node here"
     return None
 

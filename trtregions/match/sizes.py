@@ -1,7 +1,7 @@
 """Fills in the dimensions that a build for a range of shapes leaves open, at the optimal shape.
 
 The compiler renames tensors and merges, pads and reorders their axes. So each is matched to an
-ONNX tensor at its kernel's border, by the part of its size that does not vary.
+ONNX tensor at its kernel's boundary, by the part of its size that does not vary.
 """
 
 import itertools
@@ -64,7 +64,7 @@ class _Sizes:
         nodes = [graph.nodes[i] for i in ids]
         made = [tensor for node in reversed(nodes) for tensor in node.outputs]
         read = [tensor for node in nodes for tensor in graph.activations(node)]
-        # What crosses the border comes first, and a GEMM or convolution writes its own result.
+        # What crosses the boundary comes first, and a GEMM or convolution writes its own result.
         inside, used = set(made), set(read)
         read.sort(key=lambda tensor: tensor in inside)
         made.sort(key=lambda tensor: tensor in used)
@@ -95,7 +95,7 @@ class _Sizes:
             if not tensor.is_dynamic or not tensor.size or not candidates:
                 fitted.append((tensor, None))
                 continue
-            best = min(candidates, key=lambda extent: _reading(tensor, extent)[0])
+            best = min(candidates, key=lambda extent: _rate_match(tensor, extent)[0])
             if best in near:  # The next tensor gets another, if one fits as well.
                 near = [*near[: near.index(best)], *near[near.index(best) + 1 :], best]
             dims = _dims(tensor, best)
@@ -114,7 +114,7 @@ class _Sizes:
         return extents
 
 
-def _reading(tensor: LayerTensor, extent: _Extent) -> tuple[int, int]:
+def _rate_match(tensor: LayerTensor, extent: _Extent) -> tuple[int, int]:
     """Rate the match of a layer's tensor to an ONNX tensor, from 0 (exact) to 5 (a guess).
 
     The second result is the size of the tensor's dynamic axes, if the two are one tensor.
@@ -142,7 +142,7 @@ def _dims(tensor: LayerTensor, extent: _Extent) -> _Dims:
         return extent.shape
     first, size = (
         next(i for i, dim in enumerate(tensor.dims) if dim < 0),
-        _reading(tensor, extent)[1],
+        _rate_match(tensor, extent)[1],
     )
     return tuple(size if axis == first else max(dim, 1) for axis, dim in enumerate(tensor.dims))
 
