@@ -9,7 +9,7 @@ from trtregions._version import __version__
 from trtregions.engine import cache, installed, logs, process, trtexec
 from trtregions.engine import gpu as gpu_driver
 from trtregions.engine.builder_flags import STRONG
-from trtregions.engine.choice import builder_for, choose_job, passed_over
+from trtregions.engine.choice import builder_for, choose_job, fallback_notes
 from trtregions.engine.deployment import half_types
 from trtregions.engine.input_shapes import Range, optimal_shapes, require_shapes, shape_ranges
 from trtregions.engine.inspector import metadata_of, parse_metadata
@@ -66,7 +66,7 @@ def build_engine(
     if job.int8 and not job.quantized_types:
         notes.append("--int8 has no effect on a model without Q/DQ.")
     if gpu and not job.on_gpu and options.sm is None:
-        notes.append(f"{installed.objection('rtx', gpu)}, so it built without the GPU.")
+        notes.append(f"{installed.incompatibility('rtx', gpu)}, so it built without the GPU.")
     evidence = dataclasses.replace(
         _evidence(result, job, options, notes),
         optimization_level=job.optimization_level,
@@ -99,7 +99,7 @@ def load_engine(path: PathLike, options: BuildOptions, progress: Progress) -> En
     else:
         result = process.run_engine(Path(file), job, options.timeout, progress)
     found = _recorded(result)
-    notes = [*found.evidence.notes, *passed_over(options, gpu)]
+    notes = [*found.evidence.notes, *fallback_notes(options, gpu)]
     evidence = dataclasses.replace(_evidence(result, job, options, notes), file=file)
     target = evidence.built_by._replace(gpu=builder_for(options).gpu)
     engine = dataclasses.replace(found, evidence=evidence, deployment=target)

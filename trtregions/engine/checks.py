@@ -39,7 +39,7 @@ def compiler_check(backend: str, gpu: Device | None) -> Check:
         return Check(name, False, f"{found} needs a GPU")
     if not package:
         return Check(name, False, "not installed for this Python", fix)
-    why = installed.objection(backend, gpu) if gpu else None
+    why = installed.incompatibility(backend, gpu) if gpu else None
     if why and backend == "tensorrt":
         return Check(name, False, why, fix)
     try:

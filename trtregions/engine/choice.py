@@ -33,9 +33,9 @@ def backend_for(options: BuildOptions, gpu: Device | None) -> str:
         return "trtexec"
     wanted = gpus.gpu_named(options.gpu).sm if options.gpu else options.sm
     if gpu and wanted in (None, gpu.sm) and options.deploy != "rtx":
-        if installed.package("tensorrt") and not installed.objection("tensorrt", gpu):
+        if installed.package("tensorrt") and not installed.incompatibility("tensorrt", gpu):
             return "tensorrt"
-        if trtexec.find(options) and not _trtexec_objection(options):
+        if trtexec.find(options) and not _trtexec_problem(options):
             return "trtexec"
     return "rtx"
 
@@ -69,21 +69,21 @@ def choose_job(options: BuildOptions, gpu: Device | None) -> Job:
     )
 
 
-def passed_over(options: BuildOptions, gpu: Device | None) -> list[str]:
+def fallback_notes(options: BuildOptions, gpu: Device | None) -> list[str]:
     """Return notes on why `auto` did not take the classic TensorRT that the user may expect."""
     if not gpu or options.backend != "auto" or options.deploy == "rtx":
         return []
     backend, notes = backend_for(options, gpu), []
-    if backend != "tensorrt" and (why := installed.objection("tensorrt", gpu)):
+    if backend != "tensorrt" and (why := installed.incompatibility("tensorrt", gpu)):
         notes.append(f"{why}, so it was not used. Mend that with: {installed.install_classic(gpu)}")
-    if backend == "rtx" and trtexec.find(options) and (why := _trtexec_objection(options)):
+    if backend == "rtx" and trtexec.find(options) and (why := _trtexec_problem(options)):
         notes.append(f"trtexec was not used. {why}")
     elif backend == "rtx" and installed.is_jetson(gpu) and not installed.package("tensorrt"):
         notes.append("JetPack's TensorRT was not used. `trtregions doctor` says how to reach it.")
     return notes
 
 
-def _trtexec_objection(options: BuildOptions) -> str | None:
+def _trtexec_problem(options: BuildOptions) -> str | None:
     try:
         return trtexec.program(options).cuda_failure
     except BackendError as error:
@@ -98,7 +98,7 @@ def _classic_job(options: BuildOptions, gpu: Device | None) -> Job:
         )
     if gpu is None:
         raise BackendError("TensorRT needs an NVIDIA GPU, and none answers. Use --backend rtx.")
-    if why := installed.objection("tensorrt", gpu):
+    if why := installed.incompatibility("tensorrt", gpu):
         raise BackendError(f"{why}. Run `{installed.install_classic(gpu)}`.")
     _require_own_gpu(options, gpu.sm)
     return _with_plugins(Job("tensorrt", gpu.sm, on_gpu=True), options)
@@ -156,7 +156,7 @@ def _rtx_job(options: BuildOptions, gpu: Device | None) -> Job:
             f"TensorRT-RTX cannot build for --sm {options.sm}. It has {targets}. If you ship with "
             "classic TensorRT on that GPU, add --deploy tensorrt."
         )
-    why = installed.objection("rtx", gpu) if gpu else "No GPU answers"
+    why = installed.incompatibility("rtx", gpu) if gpu else "No GPU answers"
     if gpu and not why and options.sm in (None, gpu.sm):
         return Job("rtx", gpu.sm, on_gpu=True)
     if options.time:

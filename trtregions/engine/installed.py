@@ -40,7 +40,7 @@ def package(backend: str) -> Package | None:
     return Package(version, cuda, version or file_state(Path(spec.origin)))
 
 
-def objection(backend: str, gpu: Device) -> str | None:
+def incompatibility(backend: str, gpu: Device) -> str | None:
     """Return why an installed compiler cannot run on this GPU, as far as the versions tell."""
     if backend == "rtx":
         if gpu.sm not in facts.RTX_SMS:

@@ -17,7 +17,7 @@ class Kernel(NamedTuple):
     mentions: tuple[int, ...] = ()  # all that it names
 
     @property
-    def visitors(self) -> list[int]:
+    def computed_elsewhere(self) -> list[int]:
         """The nodes that this kernel names, but that another kernel computes."""
         return sorted(set(self.mentions) - set(self.nodes))
 

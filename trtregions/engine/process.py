@@ -148,13 +148,13 @@ def timed_out(timeout: float) -> BuildError:
     )
 
 
-def crashed(code: int, last_words: str) -> BuildError:
+def crashed(code: int, last_line: str) -> BuildError:
     """Return the error for a build process that died. One killed from outside is unfinished."""
     is_signal = -code in list(signal.Signals)
     cause = f"signal {-code}, {signal.strsignal(-code)}" if is_signal else f"exit code {code}"
     was_killed = is_signal and signal.Signals(-code).name in _FROM_OUTSIDE
     return (UnfinishedBuildError if was_killed else BuildError)(
-        f"The build process crashed ({cause}). {last_words}\n"
+        f"The build process crashed ({cause}). {last_line}\n"
         "If memory ran out, try --no-weights. Otherwise `trtregions export --region ID` "
         "makes small models to find the node that causes it."
     )

@@ -35,7 +35,7 @@ _PROBE_SECONDS = 120
 _CHUNK_BYTES = 1 << 24
 _ERROR = re.compile(r"\[E\] (?:\[TRT\] )?(.*\S)")
 # What trtexec adds to every failure, and the parser's dump of a node.
-_NO_NEWS = re.compile(
+_GENERIC_ERROR = re.compile(
     r"Engine (set up failed|could not be created)|Building engine failed|Failed to (create engine|"
     r"parse onnx)|Parsing model failed|--- (Begin|End) node"
 )
@@ -154,11 +154,11 @@ def _send(staged: StagedModel, machine: Machine, progress: Progress) -> None:
     with workspace() as shared:
         placed = shared.once(("weights", machine.name), dict[bytes, Extent])
     name = f"weights-{len(placed)}"
-    parcel = staged.parcel(placed, name)
-    if parcel.size:
-        machine.put(name, parcel.size, parcel.chunks, progress)
-    placed.update(parcel.placed)
-    machine.put(arguments.MODEL, len(parcel.model), [parcel.model], progress)
+    upload = staged.prepare_upload(placed, name)
+    if upload.size:
+        machine.put(name, upload.size, upload.chunks, progress)
+    placed.update(upload.placed)
+    machine.put(arguments.MODEL, len(upload.model), [upload.model], progress)
 
 
 def _run(command: list[str], job: Job, options: BuildOptions, progress: Progress) -> dict[str, Any]:
@@ -188,7 +188,7 @@ def _run(command: list[str], job: Job, options: BuildOptions, progress: Progress
 
 
 def _failure(code: int, output: str, machine: Machine, command: str) -> TrtRegionsError:
-    errors = [error for error in _ERROR.findall(output) if not _NO_NEWS.search(error)]
+    errors = [error for error in _ERROR.findall(output) if not _GENERIC_ERROR.search(error)]
     if unknown := [error for error in errors if error.startswith("Unknown option")]:
         return InputError(f"trtexec: {'; '.join(unknown)}. Check --trtexec-args.\n{command}")
     if unusable := _unusable(output, machine):

@@ -122,7 +122,7 @@ def _create_builder(trt: Any, job: Job, logger: Any) -> Any:
         return trt.Builder(logger)
     except TypeError:  # That is how the bindings report a null builder. The logger has the cause.
         name = installed.MODULES[job.backend]
-        said = listed(f"{name} {trt.__version__} cannot start here", logger.complaints)
+        said = listed(f"{name} {trt.__version__} cannot start here", logger.warnings_and_errors)
         raise BackendError(f"{said}\nIt may not fit the driver. Run: {_reinstall(job)}") from None
 
 
@@ -148,13 +148,13 @@ def _make_logger(trt: Any, on_layers: _Finish | None) -> Any:
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
-            self.complaints: list[str] = []  # with the warnings
+            self.warnings_and_errors: list[str] = []
 
         def log(self, severity: Any, message: str) -> None:
             if on_layers and message.startswith("Layers:"):
                 on_layers({"version": trt.__version__, "log": message})
             elif int(severity) <= warning_level:
-                self.complaints.append(message)
+                self.warnings_and_errors.append(message)
                 self.errors += [message] * (int(severity) <= error_level)
 
     return Logger()

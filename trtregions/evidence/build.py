@@ -5,7 +5,7 @@ import dataclasses
 from trtregions.engine import gpu as gpu_driver
 from trtregions.engine.backends import build_engine
 from trtregions.engine.builder_flags import STRONG
-from trtregions.engine.choice import passed_over
+from trtregions.engine.choice import fallback_notes
 from trtregions.engine.deployment import build_options_for
 from trtregions.engine.input_shapes import (
     require_shapes,
@@ -48,7 +48,7 @@ def build(
     except BuildError as error:
         engine = _build_despite(error, sized(graph, own), own, target, progress, explain)
     built_for = engine.evidence.built_by
-    notes = passed_over(options, gpu_driver.current_gpu())
+    notes = fallback_notes(options, gpu_driver.current_gpu())
     if built_for.compiler == "rtx" and built_for.sm != target.sm and own.sm:
         notes.append(
             f"TensorRT-RTX cannot build this for sm{target.sm}, so its build for sm{built_for.sm} "

@@ -43,7 +43,7 @@ def describe_smallest_failure(
 
 class _Reducer:
     def __init__(self, graph: Graph, error: BuildError, build: Build) -> None:
-        self._graph, self._build, self._wanted = graph, build, _gist(error)
+        self._graph, self._build, self._wanted = graph, build, _error_signature(error)
         self._deadline = time.monotonic() + _REDUCING_SECONDS
 
     def reduced(self) -> list[Node]:
@@ -74,12 +74,12 @@ class _Reducer:
         try:
             return bool(part and not self._build(part))
         except BuildError as error:
-            return _gist(error) == self._wanted
+            return _error_signature(error) == self._wanted
         except InputError:
             return False
 
 
-def _gist(error: BuildError) -> str:
+def _error_signature(error: BuildError) -> str:
     """Return the part of an error that stays the same when the graph around the failure changes."""
     signs = r"CHECK\w*\(.*?\) failed", r"\[\w+\.\w+:\d+", r"crashed \(.*?\)", r"Error Code \d+"
     return next((found[0] for sign in signs if (found := re.search(sign, str(error)))), "")

@@ -26,10 +26,10 @@ _PLAIN_NAME = re.compile(r"QN(\d+)N\d*N|QT(\d+)T")
 # The values of tensors up to this size can steer the compiler, as a Mul by 1 does.
 _SMALL_BYTES = 1 << 10
 _RANDOM_STAND_IN_BYTES = 1 << 16
-_PARCEL_BYTES = 1 << 14
+_MAX_INLINE_BYTES = 1 << 14
 
 
-class Parcel(NamedTuple):
+class ModelUpload(NamedTuple):
     """A serialized model for another folder or machine, and the weights that are not there yet."""
 
     model: bytes
@@ -84,12 +84,12 @@ class StagedModel:
         path.write_bytes(self._serialized())
         return path, root or folder
 
-    def parcel(self, placed: Mapping[bytes, Extent], file: str) -> Parcel:
+    def prepare_upload(self, placed: Mapping[bytes, Extent], file: str) -> ModelUpload:
         """Move the large tensors to external data, and return what has to be sent for a build.
 
         `placed` has the weights that are at the destination already. The others will lie in `file`.
         """
-        inside = [t for t in self._proto.graph.initializer if byte_size(t) > _PARCEL_BYTES]
+        inside = [t for t in self._proto.graph.initializer if byte_size(t) > _MAX_INLINE_BYTES]
         new, sources, size = dict[bytes, Extent](), [], 0
         for tensor in (*self._external, *(t for t in inside if t.HasField("raw_data"))):
             source, length = TensorProto(), byte_size(tensor)
@@ -100,7 +100,7 @@ class StagedModel:
                 sources.append(source)
             constants.set_extent(tensor, placed.get(key) or new[key])
         chunks = (self._content(t).ljust(_aligned(byte_size(t)), b"\0") for t in sources)
-        return Parcel(self._serialized(), size, chunks, new)
+        return ModelUpload(self._serialized(), size, chunks, new)
 
     def plain_names(self) -> tuple[dict[str, str], dict[str, str]]:
         """Return the plain names of the nodes and of the inputs, each keyed by the user's name."""

@@ -131,7 +131,7 @@ def kernel_row(costs: Costs, kernel: Kernel, reason: str | None) -> dict[str, An
         "reason": reason and visible(reason),
         "predicted": layer.basis == "predicted",
         "nodes": kernel.nodes,
-        "mentions": kernel.visitors,
+        "mentions": kernel.computed_elsewhere,
     }
 
 

@@ -17,7 +17,7 @@ def describe_kernel(costs: Costs, kernel: Kernel, graph: Graph | None) -> Kernel
     layer, work = kernel.layer, costs.works[kernel.id]
     nodes = [graph.nodes[i] for i in kernel.nodes] if graph else []
     if graph and not layer.only_moves:
-        parts = (graph.nodes[i] for i in kernel.visitors)
+        parts = (graph.nodes[i] for i in kernel.computed_elsewhere)
         nodes += [node for node in parts if node.op in ops.COMPOSITE]
     return KernelInfo(
         name=layer.name,
