@@ -53,9 +53,9 @@ def as_deployed(built: Attribution) -> Attribution:
         for kernel in classic.kernels
         if not kernel.layer.is_myelin or not own.isdisjoint(_work(graph, kernel))
     ]
-    borrowed = [_in_fp16(graph, k) if is_narrowed else k for k in _borrowed(built, own)]
+    from_rtx = [_in_fp16(graph, k) if is_narrowed else k for k in _kept_from_rtx(built, own)]
     kernels = [
-        k for _, k in sorted((*_ranked(graph, kept), *_ranked(graph, borrowed)), key=lambda p: p[0])
+        k for _, k in sorted((*_ranked(graph, kept), *_ranked(graph, from_rtx)), key=lambda p: p[0])
     ]
 
     homes: list[int | None] = [None] * len(graph.nodes)
@@ -151,7 +151,7 @@ def _predicted_nodes(built: Attribution, predicted: Attribution) -> set[int]:
     }
 
 
-def _borrowed(built: Attribution, own: set[int]) -> list[Kernel]:
+def _kept_from_rtx(built: Attribution, own: set[int]) -> list[Kernel]:
     """Return the kernels of the RTX build that hold none of the predicted nodes, `own`.
 
     A kernel that only converts or moves goes with the kernels on both sides of it.

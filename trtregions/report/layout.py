@@ -7,7 +7,7 @@ from typing import Any
 
 import pygraphviz
 
-from trtregions.report.detours import Detours
+from trtregions.report.edge_kernels import EdgeKernels
 from trtregions.report.picture import Fold, Picture
 
 MAX_NODES = 2000
@@ -21,7 +21,7 @@ _Lines = dict[tuple[str, str], list[int]]  # the picture's edges that each line 
 
 
 def lay_out(
-    picture: Picture, owners: Mapping[int, Owner], detours: Detours, folds: Sequence[Fold]
+    picture: Picture, owners: Mapping[int, Owner], edge_kernels: EdgeKernels, folds: Sequence[Fold]
 ) -> dict[str, Any] | None:
     """Return the positions of the nodes, kernels, regions and edges, for the page's script.
 
@@ -31,8 +31,8 @@ def lay_out(
     shown = [i for i in picture.nodes if f"n{i}" not in folded]
     if len(shown) > MAX_NODES:
         return None
-    lines, marked = _lines(picture, detours, folded)
-    alone = [f"k{kernel}" for kernel, node in detours.beside.items() if node is None]
+    lines, marked = _lines(picture, edge_kernels, folded)
+    alone = [f"k{kernel}" for kernel, node in edge_kernels.beside.items() if node is None]
     keys = [*(f"n{i}" for i in shown), *itertools.chain(*lines), *alone[:MAX_NODES]]
     sizes = {key: _SIZES[key[0]] for key in keys}
     for key in _captioned(picture, shown, owners):
@@ -87,7 +87,9 @@ def _captioned(picture: Picture, shown: Sequence[int], owners: Mapping[int, Owne
     return list({homes[key]: key for key in sorted(heights, key=heights.__getitem__)}.values())
 
 
-def _lines(picture: Picture, detours: Detours, folded: Mapping[str, str]) -> tuple[_Lines, _Lines]:
+def _lines(
+    picture: Picture, edge_kernels: EdgeKernels, folded: Mapping[str, str]
+) -> tuple[_Lines, _Lines]:
     """Return the lines to draw, each with its edges, and the Q/DQ nodes that mark each line.
 
     An edge that passes kernels is several lines, and its last line has the marks.
@@ -98,12 +100,12 @@ def _lines(picture: Picture, detours: Detours, folded: Mapping[str, str]) -> tup
         tail, head = folded.get(edge.tail, edge.tail), folded.get(edge.head, edge.head)
         if tail == head:
             continue
-        stops = [tail, *(f"k{kernel}" for kernel in detours.on_edges.get(index, ())), head]
+        stops = [tail, *(f"k{kernel}" for kernel in edge_kernels.on_edges.get(index, ())), head]
         for ends in itertools.pairwise(stops):
             lines[ends].append(index)
         if edge.marks:
             marked[stops[-2], head] += edge.marks
-    for kernel, node in detours.beside.items():
+    for kernel, node in edge_kernels.beside.items():
         if node is not None and f"n{node}" not in folded:
             lines[f"k{kernel}", f"n{node}"] = []
     return lines, marked

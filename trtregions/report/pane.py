@@ -17,7 +17,7 @@ from trtregions.graph.walks import origin
 from trtregions.match.attribution import Attribution
 from trtregions.qdq.pairs import pair_of
 from trtregions.report import wording
-from trtregions.report.detours import Detours
+from trtregions.report.edge_kernels import EdgeKernels
 from trtregions.report.layout import lay_out
 from trtregions.report.picture import Picture
 from trtregions.report.wording import visible
@@ -50,7 +50,7 @@ def pane(
         graph.by_name[n].id for f in findings if f.severity != "note" for n in _known(graph, f)
     }
     picture = Picture(graph)
-    detours, anchors = Detours(picture, attribution), picture.anchors()
+    edge_kernels, anchors = EdgeKernels(picture, attribution), picture.anchors()
     stands_out = {anchors[i] for i in notable}
     looks = [
         (node.op, attribution.precision_of(node), homes[node.id] in changed, node.id in flagged)
@@ -95,8 +95,8 @@ def pane(
         "kernels": [kernel_row(costs, k, reasons.get(k.id)) for k in attribution.kernels],
         "findings": cards,
         "changed": sorted(changed),
-        "full": lay_out(picture, owners, detours, []),
-        "folded": lay_out(picture, owners, detours, folds) if folds else None,
+        "full": lay_out(picture, owners, edge_kernels, []),
+        "folded": lay_out(picture, owners, edge_kernels, folds) if folds else None,
     }
 
 

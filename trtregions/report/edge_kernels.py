@@ -11,7 +11,7 @@ from trtregions.report.picture import Picture
 _MOST_STEPS = 64
 
 
-class Detours:
+class EdgeKernels:
     """The places in the drawing of the kernels that have no drawn node, such as Reformats."""
 
     def __init__(self, picture: Picture, attribution: Attribution) -> None:
