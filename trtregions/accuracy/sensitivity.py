@@ -1,4 +1,4 @@
-"""Measures the loss that each quantizer causes, by running the float model with it alone at work."""
+"""Measures the loss that each quantizer causes, in a run where it alone rounds."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class Loss(NamedTuple):
 
 
 def telling_batches(scores: Scores) -> list[int]:
-    """Order batches so that every beginning is a fair choice, except that the worst comes second."""
+    """Order batches so that every beginning is a fair choice, but with the worst second."""
     worst_first = scores.batches[np.argsort(scores.by_part.min(1), kind="stable")]
     ranked = list(dict.fromkeys(worst_first.tolist()))
     golden = (0.5 + np.arange(4 * _MOST_BATCHES) * 0.618034) % 1

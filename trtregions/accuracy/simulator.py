@@ -22,7 +22,7 @@ Watcher = Callable[[str, Any], None]  # sees each tensor's values as they are wr
 
 
 class Variant(NamedTuple):
-    """The steps in which another plan differs from a simulator's, and where the first of them runs."""
+    """The steps in which another plan differs from a simulator's, and where the first runs."""
 
     steps: Mapping[str, Step]
     outputs: Mapping[str, Operand]
@@ -124,7 +124,7 @@ class Simulator:
 
 
 class _Schedule:
-    """The nodes that run for each sample, by subgraph, and the tensors that each is last to need."""
+    """The nodes that run for each sample, by subgraph, and the tensors that each frees."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph

@@ -20,7 +20,7 @@ Convert = Callable[[Array], Array]
 
 
 class Operand(NamedTuple):
-    """One input of a step: a constant that is ready, or a tensor and what happens to it on the way."""
+    """One input of a step: a ready constant, or a tensor and what happens to it on the way."""
 
     tensor: str = ""
     constant: Any = None
@@ -104,7 +104,7 @@ class StepMaker:
         return self._rounding(quantizer)(values) if quantizer else values
 
     def _conversion(self, edge: Edge, is_narrowed: bool) -> Convert | None:
-        """Return what happens to an activation on an edge: a Cast, smoothing and a pair, in turn."""
+        """Return what happens to an activation on an edge: a Cast, smoothing, then a pair."""
         plan, tensor = self._plan, self._plan.model.tensor(edge)
         quantizer, factors = plan.quantizers.get(edge), plan.smoothing.get(edge)
         reads = "fp16" if is_narrowed else float_type_of(self._graph, tensor)

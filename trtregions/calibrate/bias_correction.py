@@ -20,7 +20,7 @@ def correct_biases(
     weights: Collection[Edge],
     protected: Container[str],
 ) -> Plan:
-    """Return the plan with a correction for each layer whose activation and weight are both given."""
+    """Return the plan with a correction for each layer whose two operands are both given."""
     corrections, calibrated = {}, set(weights)
     for quantizer, seen in activations.items():
         group = quantizer.group

@@ -59,7 +59,7 @@ def find_smoothable(
     weights: Collection[Edge],
     protected: Container[str],
 ) -> list[Smoothable]:
-    """Find where factors can go without adding a kernel. `weights` are those that get new scales."""
+    """Find where factors can go without adding a kernel. `weights` will get new scales."""
     graph, found, taken = plan.graph, [], set[str]()
     editable, every, rescaled = set(activations), defaultdict(list), set(weights)
     for quantizer in plan.edges:

@@ -9,7 +9,7 @@ from trtregions._version import __version__
 from trtregions.engine import cache, installed, logs, process, trtexec
 from trtregions.engine import gpu as gpu_driver
 from trtregions.engine.builder_flags import STRONG
-from trtregions.engine.choice import builder_for, choose_job, passed_over
+from trtregions.engine.choice import builder_for, choose_job, fallback_notes
 from trtregions.engine.deployment import half_types
 from trtregions.engine.input_shapes import Range, optimal_shapes, require_shapes, shape_ranges
 from trtregions.engine.inspector import metadata_of, parse_metadata
@@ -36,6 +36,10 @@ _Result = dict[str, Any]
 def build_engine(
     graph: Graph, options: BuildOptions, progress: Progress, usually_fp16: bool = False
 ) -> EngineInfo:
+    """Build a model with a real compiler, or take the build from the cache, and return its layers.
+
+    `usually_fp16` allows FP16 in a weakly typed build, as users do for a quantized model.
+    """
     ranges = shape_ranges(graph, options)
     require_shapes(graph, ranges)
     gpu = gpu_driver.current_gpu()
@@ -62,7 +66,7 @@ def build_engine(
     if job.int8 and not job.quantized_types:
         notes.append("--int8 has no effect on a model without Q/DQ.")
     if gpu and not job.on_gpu and options.sm is None:
-        notes.append(f"{installed.objection('rtx', gpu)}, so it built without the GPU.")
+        notes.append(f"{installed.incompatibility('rtx', gpu)}, so it built without the GPU.")
     evidence = dataclasses.replace(
         _evidence(result, job, options, notes),
         optimization_level=job.optimization_level,
@@ -75,6 +79,7 @@ def build_engine(
 
 @workspace()
 def load_engine(path: PathLike, options: BuildOptions, progress: Progress) -> EngineInfo:
+    """Load a built engine on a GPU and return its layers, with times if `options` ask for them."""
     gpu, file = gpu_driver.current_gpu(), os.fspath(path)
     job = choose_job(dataclasses.replace(options, time=False), gpu)
     if not job.on_gpu:
@@ -94,7 +99,7 @@ def load_engine(path: PathLike, options: BuildOptions, progress: Progress) -> En
     else:
         result = process.run_engine(Path(file), job, options.timeout, progress)
     found = _recorded(result)
-    notes = [*found.evidence.notes, *passed_over(options, gpu)]
+    notes = [*found.evidence.notes, *fallback_notes(options, gpu)]
     evidence = dataclasses.replace(_evidence(result, job, options, notes), file=file)
     target = evidence.built_by._replace(gpu=builder_for(options).gpu)
     engine = dataclasses.replace(found, evidence=evidence, deployment=target)
@@ -103,7 +108,7 @@ def load_engine(path: PathLike, options: BuildOptions, progress: Progress) -> En
 
 @workspace()
 def compiler_identity(options: BuildOptions) -> object:
-    """What can change a build's layers, besides the model and the options."""
+    """Return a key for all that can change a build's layers, besides the model and the options."""
     if options.backend in ("predict", "mock"):
         return __version__
     gpu = gpu_driver.current_gpu()
@@ -127,6 +132,7 @@ def _build(staged: StagedModel, job: Job, options: BuildOptions, progress: Progr
 
 
 def _for_model(job: Job, graph: Graph, staged: StagedModel, ranges: dict[str, Range]) -> Job:
+    """Return the job with the model's quantized types, half types and shape ranges."""
     stored = {format_of(graph, node).signed.dtype for node in graph.nodes if node.op in ops.QDQ}
     return dataclasses.replace(
         job,

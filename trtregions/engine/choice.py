@@ -18,7 +18,7 @@ from trtregions.targets.target import DEFAULT_SM
 
 
 class Builder(NamedTuple):
-    """The machine that would build, as far as it shows."""
+    """The GPU and TensorRT release of the machine that would build, as far as they are known."""
 
     sm: int | None
     gpu: Gpu | None
@@ -26,20 +26,22 @@ class Builder(NamedTuple):
 
 
 def backend_for(options: BuildOptions, gpu: Device | None) -> str:
+    """Return the backend that the options name, or that `auto` takes on this machine."""
     if options.backend != "auto":
         return options.backend
     if options.names_trtexec:
         return "trtexec"
     wanted = gpus.gpu_named(options.gpu).sm if options.gpu else options.sm
     if gpu and wanted in (None, gpu.sm) and options.deploy != "rtx":
-        if installed.package("tensorrt") and not installed.objection("tensorrt", gpu):
+        if installed.package("tensorrt") and not installed.incompatibility("tensorrt", gpu):
             return "tensorrt"
-        if trtexec.find(options) and not _trtexec_objection(options):
+        if trtexec.find(options) and not _trtexec_problem(options):
             return "trtexec"
     return "rtx"
 
 
 def builder_for(options: BuildOptions) -> Builder:
+    """Return the GPU and the release with which these options would build."""
     device = gpu_driver.current_gpu()
     backend = backend_for(options, device)
     here = Builder(device.sm, gpus.recognized(device.name), None) if device else None
@@ -52,6 +54,7 @@ def builder_for(options: BuildOptions) -> Builder:
 
 
 def choose_job(options: BuildOptions, gpu: Device | None) -> Job:
+    """Return the job for the chosen backend, or raise an error if that cannot do what is asked."""
     makers = {"tensorrt": _classic_job, "trtexec": _trtexec_job, "rtx": _rtx_job}
     return dataclasses.replace(
         makers[backend_for(options, gpu)](options, gpu),
@@ -66,21 +69,21 @@ def choose_job(options: BuildOptions, gpu: Device | None) -> Job:
     )
 
 
-def passed_over(options: BuildOptions, gpu: Device | None) -> list[str]:
-    """Why `auto` did not take the classic TensorRT that the user may expect."""
+def fallback_notes(options: BuildOptions, gpu: Device | None) -> list[str]:
+    """Return notes on why `auto` did not take the classic TensorRT that the user may expect."""
     if not gpu or options.backend != "auto" or options.deploy == "rtx":
         return []
     backend, notes = backend_for(options, gpu), []
-    if backend != "tensorrt" and (why := installed.objection("tensorrt", gpu)):
+    if backend != "tensorrt" and (why := installed.incompatibility("tensorrt", gpu)):
         notes.append(f"{why}, so it was not used. Mend that with: {installed.install_classic(gpu)}")
-    if backend == "rtx" and trtexec.find(options) and (why := _trtexec_objection(options)):
+    if backend == "rtx" and trtexec.find(options) and (why := _trtexec_problem(options)):
         notes.append(f"trtexec was not used. {why}")
     elif backend == "rtx" and installed.is_jetson(gpu) and not installed.package("tensorrt"):
         notes.append("JetPack's TensorRT was not used. `trtregions doctor` says how to reach it.")
     return notes
 
 
-def _trtexec_objection(options: BuildOptions) -> str | None:
+def _trtexec_problem(options: BuildOptions) -> str | None:
     try:
         return trtexec.program(options).cuda_failure
     except BackendError as error:
@@ -95,7 +98,7 @@ def _classic_job(options: BuildOptions, gpu: Device | None) -> Job:
         )
     if gpu is None:
         raise BackendError("TensorRT needs an NVIDIA GPU, and none answers. Use --backend rtx.")
-    if why := installed.objection("tensorrt", gpu):
+    if why := installed.incompatibility("tensorrt", gpu):
         raise BackendError(f"{why}. Run `{installed.install_classic(gpu)}`.")
     _require_own_gpu(options, gpu.sm)
     return _with_plugins(Job("tensorrt", gpu.sm, on_gpu=True), options)
@@ -118,7 +121,10 @@ def _require_own_gpu(options: BuildOptions, sm: int | None) -> None:
 
 
 def _with_plugins(job: Job, options: BuildOptions) -> Job:
-    """A library is made for one system, so a host has its own."""
+    """Return the job with the plugin libraries, which must exist on the machine that builds.
+
+    A library is made for one system, so a host has its own.
+    """
     machine = machine_for(options.host)
 
     def located(plugin: str | os.PathLike[str]) -> str:
@@ -150,7 +156,7 @@ def _rtx_job(options: BuildOptions, gpu: Device | None) -> Job:
             f"TensorRT-RTX cannot build for --sm {options.sm}. It has {targets}. If you ship with "
             "classic TensorRT on that GPU, add --deploy tensorrt."
         )
-    why = installed.objection("rtx", gpu) if gpu else "No GPU answers"
+    why = installed.incompatibility("rtx", gpu) if gpu else "No GPU answers"
     if gpu and not why and options.sm in (None, gpu.sm):
         return Job("rtx", gpu.sm, on_gpu=True)
     if options.time:

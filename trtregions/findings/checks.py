@@ -1,4 +1,4 @@
-"""Runs every check on an engine, built or predicted, and collects the moves that fix what they find."""
+"""Runs every check on an engine, built or predicted, and collects the moves that fix it."""
 
 import dataclasses
 from collections.abc import Callable, Iterator

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 
 class Node(NamedTuple):
-    """One operator, with its tensors by name and its plain attributes."""
+    """One ONNX node, with its tensors by name and its attributes as plain values."""
 
     id: int  # position in the file
     name: str  # unique
@@ -16,10 +16,12 @@ class Node(NamedTuple):
     reads: tuple[str, ...]  # the inputs, then the outer tensors that its subgraphs read
 
     def input(self, position: int) -> str:
+        """Return the name of the input at `position`, or "" if the node has none there."""
         return self.inputs[position] if position < len(self.inputs) else ""
 
     @property
     def output(self) -> str:
+        """The name of the first output, or "" if there is none."""
         return self.outputs[0] if self.outputs else ""
 
     @property
@@ -29,6 +31,7 @@ class Node(NamedTuple):
 
     @property
     def captures(self) -> tuple[str, ...]:
+        """The tensors of the outer graph that this node's subgraphs read."""
         return self.reads[len(self.inputs) :]
 
 

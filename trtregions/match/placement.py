@@ -1,4 +1,4 @@
-"""Signs that recorded layers come from the same model with other Q/DQ."""
+"""Detects recorded layers that come from the same model with another Q/DQ placement."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin
 from trtregions.match.attribution import Attribution
-from trtregions.match.names import Reading
+from trtregions.match.names import ResolvedNames
 from trtregions.qdq.digest import placement_digest
 from trtregions.qdq.pairs import pair_of, scale_key
 
@@ -17,11 +17,12 @@ _NEVER_8_BITS = ("weight-missing", "weight-axis", "per-channel-activation")
 _NAMED_AS_QDQ = re.compile(r"(?i)quantizelinear|(?:^|[/_.])d?q(?:$|_\d+$)")
 
 
-def other_placement(attribution: Attribution, readings: Sequence[Reading]) -> str | None:
+def other_placement(attribution: Attribution, layer_names: Sequence[ResolvedNames]) -> str | None:
+    """Return a reason to believe that the layers are from another placement, or None."""
     if attribution.engine.placement:
         return _digest_differs(attribution)
     return (
-        _names_other_pairs(attribution, readings)
+        _names_other_pairs(attribution, layer_names)
         or _lacks_pairs(attribution)
         or _has_unexplained_8_bits(attribution)
         or _dequantizes_for_nobody(attribution)
@@ -38,15 +39,20 @@ def _digest_differs(attribution: Attribution) -> str | None:
     return None
 
 
-def _names_other_pairs(attribution: Attribution, readings: Sequence[Reading]) -> str | None:
-    for layer, reading in zip(attribution.engine.layers, readings, strict=True):
-        for name in filter(_NAMED_AS_QDQ.search, reading.strangers if layer.is_kernel else ()):
+def _names_other_pairs(
+    attribution: Attribution, layer_names: Sequence[ResolvedNames]
+) -> str | None:
+    for layer, resolved in zip(attribution.engine.layers, layer_names, strict=True):
+        for name in filter(_NAMED_AS_QDQ.search, resolved.unknown if layer.is_kernel else ()):
             return f"it names {name[:120]}, which is no node here"
     return None
 
 
 def _lacks_pairs(attribution: Attribution) -> str | None:
-    """RTX's metadata names every pair that does anything, or one that is its equal."""
+    """Return a reason if the model has a pair of which the layers show no trace.
+
+    RTX's metadata names every pair that does anything, or one that is its equal.
+    """
     graph = attribution.graph
     named = {i for kernel in attribution.kernels for i in kernel.mentions}
     if not named:
@@ -71,7 +77,10 @@ def _lacks_pairs(attribution: Attribution) -> str | None:
 
 
 def _has_unexplained_8_bits(attribution: Attribution) -> str | None:
-    """Without any Q/DQ, the builder may have chosen INT8 itself."""
+    """Return a reason if a Conv or MatMul ran in 8 bits although its Q/DQ here rules that out.
+
+    A model without any Q/DQ is exempt, since the builder may have chosen INT8 itself.
+    """
     graph, is_rtx = attribution.graph, attribution.built_by.compiler == "rtx"
     for node in graph.working_nodes(ops.CONV_MATMUL) if graph.has_activation_qdq else ():
         if not attribution.is_low_precision(node):
@@ -84,7 +93,7 @@ def _has_unexplained_8_bits(attribution: Attribution) -> str | None:
 
 
 def _comes_from_a_pair(graph: Graph, tensor: str) -> bool:
-    """A constant factor after the DQ can join its scale."""
+    """Tell whether a tensor comes from a DQ. A constant factor after the DQ can join its scale."""
     through = ops.CARRIES_Q | ops.CARRIES_DQ
     maker = origin(graph, tensor, through)
     while maker and maker.op in ("Mul", "Div") and len(graph.activations(maker)) == 1:
@@ -93,7 +102,10 @@ def _comes_from_a_pair(graph: Graph, tensor: str) -> bool:
 
 
 def _dequantizes_for_nobody(attribution: Attribution) -> str | None:
-    """As where a pair had one more reader, such as a skip."""
+    """Return a reason if an Add reads a DQ in the engine, but the float tensor in the model.
+
+    That happens where a pair had one more reader, such as a skip.
+    """
     graph = attribution.graph
     for kernel in attribution.kernels if attribution.built_by.compiler == "rtx" else ():
         own = {*kernel.nodes, *kernel.mentions}

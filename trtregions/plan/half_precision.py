@@ -26,7 +26,7 @@ _FP16_SMALLEST = 2.0**-24
 
 
 def with_fp16(plan: Plan, fp32_reasons: Mapping[str, Reason]) -> Plan:
-    """Return the plan with all its FP32 nodes in FP16, except those that have a reason not to be."""
+    """Return the plan with all its FP32 nodes in FP16, except those in `fp32_reasons`."""
     narrowed = dict.fromkeys(_narrowed_nodes(plan.graph, fp32_reasons), "fp16")
     changes: dict[Edge, Quantizer] = {}
     for quantizer, edges in plan.edges.items():

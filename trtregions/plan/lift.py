@@ -135,7 +135,7 @@ class _Lifter:
         )
 
     def _reads_by_name(self, reader: Node, tensor: str) -> bool:
-        """Tell whether a node has to go on reading a DQ's result, since no edge can stand for it."""
+        """Tell whether a node reads a DQ's result where no edge can stand for that."""
         flat = self._flat
         if flat.producers[tensor].op not in ops.DEQUANTIZE:
             return False

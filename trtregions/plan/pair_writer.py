@@ -30,7 +30,7 @@ class PairWriter:
     def add(
         self, tensor: str, group: ScaleGroup, float_type: str, channels: int, scope: int
     ) -> list[str]:
-        """Add a Q and a DQ after `tensor`. Return the new nodes' outputs, of which the last is read."""
+        """Add a Q and a DQ after `tensor`. Return the new nodes' outputs, in order."""
         editor, attributes = self._editor, _attributes(group)
         if (domain := self._custom_domain(group.format)) is not None:
             scale, written = self._scale(tensor, group, float_type, channels), [tensor]
@@ -74,7 +74,7 @@ class PairWriter:
         return self._editor.constant(stem, codes.astype(numpy_type(group.format.dtype)))
 
     def respell(self, node: Node, group: ScaleGroup) -> None:
-        """Give one of the model's Q or DQ nodes a group's parameters, as every parser takes them."""
+        """Give one of the model's Q or DQ nodes a group's parameters, as all parsers take."""
         editor, is_q = self._editor, node.op in ops.QUANTIZE
         float_type = float_type_of(self._graph, node.input(1) if is_q else node.output)
         scale, zero_point = self._parameters(node.name, group, float_type, 0)
@@ -110,7 +110,7 @@ class PairWriter:
         return float_type if self._graph.opset >= FIRST_OPSET_WITH_HALF_SCALES else "fp32"
 
     def _custom_domain(self, codes: Format) -> str | None:
-        """Return the domain of NVIDIA's operators, where the opset lacks the format and they serve."""
+        """Return the domain of NVIDIA's operators, if they stand in for the opset's."""
         if not codes.custom_ops or self._graph.opset >= codes.first_opset:
             return None
         own = (node for node in self._graph.nodes if node.op in codes.custom_ops)

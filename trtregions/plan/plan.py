@@ -148,7 +148,7 @@ class Plan:
     # Walks
 
     def readers(self, quantizer: Quantizer, through: frozenset[str] = ops.COMMUTING) -> list[Node]:
-        """Return the nodes that compute with a quantizer's values, behind the operators `through`."""
+        """Return the nodes that use a quantizer's values, behind the operators `through`."""
         found: dict[int, Node] = {}
         pending = [(self.model.node(key), position) for key, position in self.edges[quantizer]]
         for node, position in pending:
@@ -164,12 +164,12 @@ class Plan:
         return [n for n in self.readers(quantizer, ops.CARRIES_DQ) if n.op in ops.CONV_MATMUL]
 
     def touches(self, quantizer: Quantizer, keys: Container[str]) -> bool:
-        """Tell whether any of these nodes reads a quantizer, or is part of its pair in the source."""
+        """Tell whether any of these nodes reads a quantizer, or is its Q or DQ in the source."""
         site = self.model.sites.get(quantizer.site)
         return any(n.key in keys for n in (*self.readers(quantizer), *(site.nodes if site else ())))
 
     def quantized_ahead(self, edge: Edge) -> Edge | None:
-        """Return this edge if it is quantized, or the quantized one that is only rearranged for it."""
+        """Return this edge if it is quantized, or a quantized one that is rearranged for it."""
         while edge not in self.quantizers:
             writer = self.graph.producers.get(self.model.tensor(edge))
             if not writer or writer.op not in ops.COMMUTING:

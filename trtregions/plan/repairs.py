@@ -29,7 +29,7 @@ REASONS = {
 
 
 def repair(plan: Plan, target: Target) -> tuple[Plan, dict[str, list[Node]]]:
-    """Return a plan that `target` can parse, and the source's nodes that changed, by kind of repair.
+    """Return a plan that `target` can parse, and the nodes that changed, by kind of repair.
 
     Nodes inside local functions stay as they are.
     """

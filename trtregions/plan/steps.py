@@ -155,7 +155,7 @@ class Steps:
         return Step(edges, in_group(quantizer, group), site.nodes, readers=readers)
 
     def remove(self, pair: Pair, ports: Sequence[Port] = ()) -> Step:
-        """Let `ports` read float values in place of a pair's, or all its readers without `ports`."""
+        """Let `ports`, or else all of a pair's readers, read float values in its place."""
         graph, lowered, dq = self._graph, self.lowered, pair.dq
         quantizer = lowered.quantizer_of(dq)
         site = quantizer and lowered.site_of(quantizer)

@@ -25,6 +25,7 @@ class Partition:
                 self._after[source].add(node)
 
     def find(self, node: int) -> int:
+        """Return the id that represents a node's group."""
         parent = self._parent
         while parent[node] != node:
             parent[node] = parent[parent[node]]
@@ -53,14 +54,14 @@ class Partition:
         """Keep two neighbours apart for good, by putting a group without nodes between them."""
         a, b = self.find(producer), self.find(reader)
         if a != b:
-            border = -1 - len(self._parent)
-            self._parent[border], self._level[border] = border, self._level[a]
-            self._before[border], self._after[border] = {a}, {b}
-            self._after[a].add(border)
-            self._before[b].add(border)
+            barrier = -1 - len(self._parent)
+            self._parent[barrier], self._level[barrier] = barrier, self._level[a]
+            self._before[barrier], self._after[barrier] = {a}, {b}
+            self._after[a].add(barrier)
+            self._before[b].add(barrier)
 
     def groups(self) -> list[list[int]]:
-        """The groups in an order that their dependencies allow, as near the file's as can be."""
+        """Return the groups in dependency order, as near to the file's order as can be."""
         members: dict[int, list[int]] = {}
         for node in self._parent:
             members.setdefault(self.find(node), []).append(node)

@@ -1,4 +1,4 @@
-"""Positions for the HTML graph, from Graphviz. No user's name goes into it."""
+"""Lays out the HTML graph with Graphviz. No user's name goes into it."""
 
 import itertools
 from collections import defaultdict
@@ -7,7 +7,7 @@ from typing import Any
 
 import pygraphviz
 
-from trtregions.report.detours import Detours
+from trtregions.report.edge_kernels import EdgeKernels
 from trtregions.report.picture import Fold, Picture
 
 MAX_NODES = 2000
@@ -21,15 +21,18 @@ _Lines = dict[tuple[str, str], list[int]]  # the picture's edges that each line 
 
 
 def lay_out(
-    picture: Picture, owners: Mapping[int, Owner], detours: Detours, folds: Sequence[Fold]
+    picture: Picture, owners: Mapping[int, Owner], edge_kernels: EdgeKernels, folds: Sequence[Fold]
 ) -> dict[str, Any] | None:
-    """None where there are too many nodes to lay out."""
+    """Return the positions of the nodes, kernels, regions and edges, for the page's script.
+
+    Return None where there are too many nodes to lay out.
+    """
     folded = {f"n{i}": f"f{index}" for index, fold in enumerate(folds) for i in fold.nodes}
     shown = [i for i in picture.nodes if f"n{i}" not in folded]
     if len(shown) > MAX_NODES:
         return None
-    lines, marked = _lines(picture, detours, folded)
-    alone = [f"k{kernel}" for kernel, node in detours.beside.items() if node is None]
+    lines, marked = _lines(picture, edge_kernels, folded)
+    alone = [f"k{kernel}" for kernel, node in edge_kernels.beside.items() if node is None]
     keys = [*(f"n{i}" for i in shown), *itertools.chain(*lines), *alone[:MAX_NODES]]
     sizes = {key: _SIZES[key[0]] for key in keys}
     for key in _captioned(picture, shown, owners):
@@ -75,7 +78,7 @@ def lay_out(
 
 
 def _captioned(picture: Picture, shown: Sequence[int], owners: Mapping[int, Owner]) -> list[str]:
-    """Each kernel's top node: the one that begins its longest path."""
+    """Return the top node of each kernel: the one that begins its longest path."""
     homes = {f"n{i}": owners[i][0] for i in shown if owners[i][0] is not None}
     heights = dict.fromkeys(homes, 0)
     for edge in reversed(picture.edges):
@@ -84,27 +87,35 @@ def _captioned(picture: Picture, shown: Sequence[int], owners: Mapping[int, Owne
     return list({homes[key]: key for key in sorted(heights, key=heights.__getitem__)}.values())
 
 
-def _lines(picture: Picture, detours: Detours, folded: Mapping[str, str]) -> tuple[_Lines, _Lines]:
-    """Also gives the Q/DQ nodes that each line is marked with: an edge's last line has them."""
+def _lines(
+    picture: Picture, edge_kernels: EdgeKernels, folded: Mapping[str, str]
+) -> tuple[_Lines, _Lines]:
+    """Return the lines to draw, each with its edges, and the Q/DQ nodes that mark each line.
+
+    An edge that passes kernels is several lines, and its last line has the marks.
+    """
     lines: _Lines = defaultdict(list)
     marked: _Lines = defaultdict(list)
     for index, edge in enumerate(picture.edges):
         tail, head = folded.get(edge.tail, edge.tail), folded.get(edge.head, edge.head)
         if tail == head:
             continue
-        stops = [tail, *(f"k{kernel}" for kernel in detours.on_edges.get(index, ())), head]
+        stops = [tail, *(f"k{kernel}" for kernel in edge_kernels.on_edges.get(index, ())), head]
         for ends in itertools.pairwise(stops):
             lines[ends].append(index)
         if edge.marks:
             marked[stops[-2], head] += edge.marks
-    for kernel, node in detours.beside.items():
+    for kernel, node in edge_kernels.beside.items():
         if node is not None and f"n{node}" not in folded:
             lines[f"k{kernel}", f"n{node}"] = []
     return lines, marked
 
 
 def _clusters(shown: Sequence[int], owners: Mapping[int, Owner]) -> list[str]:
-    """A region's share of a kernel is a cluster inside it, so outlines never cross."""
+    """Return the DOT lines of one cluster for each kernel.
+
+    A region's share of a kernel is a cluster inside it, so outlines never cross.
+    """
     nested: dict[int, dict[int | None, list[int]]] = defaultdict(lambda: defaultdict(list))
     for node in shown:
         kernel, region = owners[node]

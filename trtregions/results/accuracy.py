@@ -84,9 +84,10 @@ def accuracy_report(
 def accuracy_of_both(
     a: Graph, b: Graph | None, data: Data, reference: Graph | None, metric: Metric | None
 ) -> tuple[dict[str, float], dict[str, float] | None, list[str]]:
-    """Return two models' accuracy, their top-1 agreement, and notes. Without `b`, it is `a` in FP16.
+    """Return two models' accuracy, their top-1 agreement, and notes.
 
-    Without `reference`, that is whichever of them has no Q/DQ, or else `a` without its own.
+    Without `b`, it is `a` in FP16. Without `reference`, that is whichever of the two has no Q/DQ,
+    or else `a` without its own.
     """
     if b and (set(b.inputs), set(b.outputs)) != (set(a.inputs), set(a.outputs)):
         raise InputError("With --data, A and B need the same names for their inputs and outputs.")

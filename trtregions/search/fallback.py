@@ -31,7 +31,7 @@ _NO_RANGE = Reason("no-range", "The data gives their input no range: it never ge
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """Quantizers that only pay together: of layers that share an input, or of an attention block."""
+    """Quantizers that only pay together: of layers that share an input, or of attention."""
 
     quantizers: list[Quantizer]
     nodes: list[Node]

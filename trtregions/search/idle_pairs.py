@@ -81,7 +81,7 @@ def _idle_pairs(built: Built, context: Context) -> list[Move]:
 def _harmless(
     plan: Plan, before: Scores, moves: list[Move], judge: Judge, context: Context
 ) -> Removal:
-    """Make the removals that lose no accuracy. Some pairs clip as the model was trained to expect."""
+    """Make the removals that lose no accuracy. Some pairs clip as training did."""
     context.say("removing pairs that gain no time")
     edited = apply_moves(plan, moves)
     scores = judge.evaluator.score_if_finite(edited)

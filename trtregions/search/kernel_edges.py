@@ -75,7 +75,7 @@ class KernelEdges:
         return self._quantized(operands + links) if links else first
 
     def _ahead_of_pad(self, layer: Node, position: int) -> Edge:
-        """Return the edge to quantize for an operand. A pair after a Pad would part it from its Conv."""
+        """Return the edge to quantize for an operand. A pair would part a Pad from its Conv."""
         graph, tensor = self._graph, layer.input(position)
         pad = graph.producers.get(tensor)
         if pad and pad.op == "Pad" and layer.op == "Conv" and graph.sole_user(tensor):
@@ -141,7 +141,7 @@ class KernelEdges:
         return is_float and node.key not in self._protected and self._has_range(tensor)
 
     def _demands(self, tensor: str, narrow: set[Edge]) -> set[bool]:
-        """Return whether each reader is quantized, behind the operators that a Q moves up through."""
+        """Return whether each reader is quantized, behind those that a Q moves up through."""
         graph, found, pending, seen = self._graph, set[bool](), [tensor], set[int]()
         while pending:
             current = pending.pop()
@@ -156,7 +156,7 @@ class KernelEdges:
         return found
 
     def _quantized(self, edges: Sequence[Edge]) -> Plan:
-        """Give each tensor one quantizer for all its readers in a subgraph, where TensorRT needs it."""
+        """Give a tensor one quantizer for each subgraph that reads it, since DQs belong there."""
         plan, readers = self._plan, defaultdict(list)
         for edge in edges:
             scope = self._graph.scopes.get(edge.node)

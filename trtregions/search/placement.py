@@ -1,4 +1,4 @@
-"""Chooses the layers of a float model that are worth quantizing, and says why the others are not."""
+"""Chooses the layers of a float model that are worth quantizing, and says why others are not."""
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Mapping
@@ -54,7 +54,7 @@ class Placement:
         self._blocks = attention_blocks(plan.graph)
 
     def plan(self) -> Plan:
-        """Quantize every layer that can be, and then drop the kinds that are estimated not to pay."""
+        """Quantize every layer that can be, except the kinds that are estimated not to pay."""
         found = ((layer.key, self._why_not(layer)) for layer in self._layers)
         best = self._placed({key: cause for key, cause in found if cause})
         if self._target.compiler == "rtx":

@@ -94,7 +94,8 @@ class Session:
         shapes = {name: seen[name] for name in unsized}
         spelled = ", ".join(f"{name} {'x'.join(map(str, dims))}" for name, dims in shapes.items())
         self.history.notes.append(
-            f"The engine is for the sizes of the data's first batch: {spelled}. --shape sets others."
+            f"The engine is for the sizes of the data's first batch: {spelled}. "
+            "--shape sets others."
         )
         return dataclasses.replace(options, shapes={**shapes, **options.shapes})
 

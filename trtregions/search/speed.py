@@ -1,4 +1,4 @@
-"""Makes a plan faster: it tries many moves in one build, keeps the winners, and confirms the whole."""
+"""Speeds a plan up: tries many moves in one build, keeps the winners, and confirms the whole."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -49,7 +49,7 @@ class SpeedSearch:
         return self._keep(trial, {}) if trial and trial.verdict == "faster" else base
 
     def _round(self, base: Built, moves: list[Move]) -> Built:
-        """Try moves that touch different kernels, and copy the winners to their pattern's repeats."""
+        """Try moves that touch different kernels, and copy the winners to their repeats."""
         graph, candidates = base.engine.graph, self._candidates
         signatures = Signatures(graph)
         patterns = {
