@@ -7,11 +7,16 @@ import onnx
 import pytest
 
 import trtregions
+from tests.floats import encoder
 from tests.graphs import FP8, Net, conv_chain, resnet
 from tests.layers import CLASSIC, PREDICT, RTX, based_on, causes
 from tests.mistakes import MISTAKES
 from tests.runtime import cosine, run, samples
 from trtregions import BuildOptions, InputError, Recording
+from trtregions.engine.inspector import read_layer, records_of
+from trtregions.graph.load import load_graph
+from trtregions.predict.deployed import predicted_engine
+from trtregions.targets.target import Target
 
 pytestmark = pytest.mark.rtx
 
@@ -164,3 +169,28 @@ def test_saved_layers_remember_what_was_deployed(tmp_path):
 def test_rtx_times_are_not_passed_off_as_classic():
     with pytest.raises(InputError, match="Only TensorRT-RTX can be timed"):
         trtregions.validate(conv_chain(), dataclasses.replace(CLASSIC, time=True))
+
+
+@pytest.mark.rtx
+def test_fp16_is_honoured_for_a_model_without_convolutions(tmp_path):
+    wide, narrow = (
+        trtregions.validate(encoder(), BuildOptions(fp16=flag)) for flag in (False, True)
+    )
+    assert (wide.deployed_kernels, wide.deployment.allows_fp16) == (None, False)
+    assert "attention-not-fused" in [finding.code for finding in wide.findings]
+
+    products = [k for k in narrow.deployed_kernels if k.kind in ("gemm", "attention")]
+    assert {(k.precision, k.basis) for k in products} == {("fp16", "predicted")}
+    assert "attention" in [k.kind for k in products] and narrow.deployment.allows_fp16
+    assert narrow.findings == [] and narrow.time.estimated_ms < wide.time.estimated_ms
+    assert (narrow.kernels, narrow.score) == (wide.kernels, wide.score)
+
+    trtregions.save_layer_info(narrow, tmp_path / "layers.json")
+    again = trtregions.validate(encoder(), trtregions.Recording(tmp_path / "layers.json"))
+    assert again.deployed_kernels == narrow.deployed_kernels
+
+
+def test_predicted_layers_are_saved_as_they_are():
+    engine = predicted_engine(load_graph(resnet()), Target(allows_fp16=True))
+    assert not engine.records
+    assert [read_layer(record, None) for record in records_of(engine)] == engine.layers

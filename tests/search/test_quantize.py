@@ -260,3 +260,12 @@ def test_a_bad_cache_is_refused(text, cause, save, out):
 def test_bad_requests_name_the_way_out(model, options, cause, out):
     with pytest.raises(InputError, match=cause):
         quantized(model, out, **options)
+
+
+def test_a_layer_whose_input_the_data_never_opens_stays_in_float(out):
+    net = Net(np.float32)
+    x = net.relu(net.conv(net.input(1, 32, 16, 16)))
+    closed = net.relu(net.op("Add", net.conv(x), net.const(-100)))
+    model = net.model(net.op("Add", net.conv(closed, name="dead"), net.conv(x)))
+    assert causes(quantized(model, out, RTX)) == {"dead": "no-range"}
+    assert "DequantizeLinear" not in makers(out)["dead"]

@@ -17,6 +17,7 @@ from trtregions.engine.records import Latency
 from trtregions.errors import UnfinishedBuildError
 from trtregions.evidence import build as evidence
 from trtregions.graph.load import load_graph
+from trtregions.graph.staging import StagedModel
 from trtregions.graph.walks import parameter
 from trtregions.qdq.pairs import pair_before
 
@@ -207,6 +208,28 @@ def test_a_failed_build_costs_one_candidate(intercept, out):
     assert [(s.kind, s.why) for s in result.skipped] == [("requantize-weight", "build-failed")]
 
 
+def test_a_failed_build_is_blamed_on_the_node_that_it_names_and_on_no_namesake(intercept, out):
+    net = Net()
+    x = net.relu(net.qconv(net.input(1, 32, 16, 16)))
+    for name in ("Conv_1", "Conv_12"):
+        x = net.relu(net.qconv(net.relu(net.qconv(x, axis=None, name=name))))
+    builds = []
+
+    def fail_on_the_longer_name(graph, engine):
+        builds.append(graph)
+        node = graph.by_name["Conv_12"]
+        if pair_before(graph, node.input(1)):
+            said = BuildError(f"No tactic for QN{node.id}NN.")
+            raise StagedModel(graph, {}, True).in_user_names(said)
+        return engine
+
+    intercept(fail_on_the_longer_name)
+    result = trtregions.tune(net.model(x), out, RTX)
+    assert [(s.nodes, s.why) for s in result.skipped] == [(("Conv_12",), "build-failed")]
+    assert (result.edits[0].kind, result.edits[0].nodes) == ("quantize-weight", ("Conv_1",))
+    assert len(builds) == 4  # No build is spent on halving. The last returns Conv_12 to float.
+
+
 def test_a_build_that_times_out_is_blamed_on_no_edit(intercept, out):
     built = []
 
@@ -239,6 +262,22 @@ def test_an_interrupted_run_resumes(intercept, out):
     assert json.loads(state.read_text())["schema"] == 1
     assert (len(trtregions.tune(several_mistakes(), out, RTX).edits), len(built)) == (3, 3)
     assert list(out.parent.iterdir()) == [out]
+
+
+@pytest.mark.parametrize("change", ["damaged", "other builds"])
+def test_state_that_does_not_fit_is_passed_over_with_a_note(change, out):
+    def stop(step):
+        if "build 2" in step:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        trtregions.tune(several_mistakes(), out, RTX, progress=stop)
+    (path,) = out.parent.iterdir()
+    state = json.loads(path.read_text())
+    state["builds"] = {f"not {key}": build for key, build in state["builds"].items()}
+    path.write_text("{" if change == "damaged" else json.dumps(state))
+    result = trtregions.tune(several_mistakes(), out, RTX)
+    assert len(result.edits) == 3 and any("started again" in n for n in result.evidence.notes)
 
 
 @pytest.mark.parametrize("seed", range(3))
