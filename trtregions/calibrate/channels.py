@@ -121,6 +121,8 @@ def _passes(graph: Graph, node: Node, axis: int) -> bool:
 
 def _making_ports(graph: Graph, node: Node, axis: int) -> list[ChannelPort]:
     rank, weights = len(graph.shape(node.output) or ()), len(graph.shape(node.input(1)) or ())
+    if not rank:
+        return []
     is_last, is_second = axis % rank == rank - 1, axis % rank == 1
     axes: dict[int, int] = {}
     if node.op == "Conv" and is_second:

@@ -31,7 +31,8 @@ def with_fp16(plan: Plan, fp32_reasons: Mapping[str, Reason]) -> Plan:
     changes: dict[Edge, Quantizer] = {}
     for quantizer, edges in plan.edges.items():
         # A Cast between a layer and its pairs would hide them.
-        is_wide = any(layer.key not in narrowed for layer in plan.layers(quantizer))
+        readers = plan.layers(quantizer) or plan.readers(quantizer)
+        is_wide = any(reader.key in fp32_reasons for reader in readers)
         if quantizer.float_type == "fp32" and not is_wide:
             changes |= dict.fromkeys(edges, replace(quantizer, float_type="fp16"))
     return replace(plan.assign(changes), float_types=narrowed, fp32_reasons=fp32_reasons)

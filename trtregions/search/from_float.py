@@ -9,6 +9,7 @@ from trtregions.engine.input_shapes import shape_ranges, sized
 from trtregions.errors import InputError
 from trtregions.files.inputs import PathLike
 from trtregions.graph.load import ModelLike
+from trtregions.graph.subgraphs import flattened
 from trtregions.match.attribution import Attribution
 from trtregions.plan.lift import lift
 from trtregions.plan.plan import Plan
@@ -49,7 +50,7 @@ def quantize_model(
     """Prepare a float model, convert it to FP16, place quantizers in it, and search from there."""
     codes = _format_for(precision, request, calib_cache)
     graph = request.load(model, [calib_cache])
-    if is_quantized(graph):
+    if is_quantized(flattened(graph)):
         raise InputError(
             f"{graph.label} is quantized already. `trtregions tune` improves such a model; "
             "`quantize` takes its float original."
