@@ -1,1 +1,3 @@
+"""Holds the version, which the build reads too."""
+
 __version__ = "0.1.0"

@@ -1,1 +1,1 @@
-"""The public functions, one module for each command."""
+"""Holds the public functions. They check arguments, and leave the work to other packages."""

@@ -1,4 +1,4 @@
-"""`accuracy`: the loss against the float model, and the pairs that cause it."""
+"""Offers `accuracy`: the loss against the float model, and the pairs that cause it."""
 
 from trtregions.accuracy.metric import Metric
 from trtregions.data.sources import Data

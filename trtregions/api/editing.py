@@ -1,4 +1,4 @@
-"""`quantize` and `tune`: the two commands that write a better model."""
+"""Offers `quantize` and `tune`, the two commands that write a better model."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`draw`, and the HTML and CSV forms of results."""
+"""Offers `draw`, and saves results as HTML or CSV."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -92,6 +92,7 @@ def _files_behind(result: HasPage) -> Sequence[PathLike | None]:
 
 
 def save_csv(result: Coverage | EngineReport, path: PathLike) -> None:
+    """Write a result's table as CSV."""
     from trtregions.report.spreadsheet import coverage_csv, kernels_csv
 
     if isinstance(result, EngineReport):

@@ -1,4 +1,4 @@
-"""`qdq` and `compare`: what a placement is, and which of two is better."""
+"""Offers `qdq` and `compare`: what a placement is, and which of two is better."""
 
 from collections import Counter
 from typing import TYPE_CHECKING

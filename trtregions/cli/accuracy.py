@@ -1,3 +1,5 @@
+"""Defines the `accuracy` command."""
+
 from typing import Any
 
 import click

@@ -1,3 +1,5 @@
+"""Defines the `compare` command."""
+
 from typing import Any
 
 import click

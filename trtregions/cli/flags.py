@@ -1,4 +1,4 @@
-"""Flags that several commands share, and the API options that they stand for."""
+"""Defines the flags that commands share, and turns them into the API's options."""
 
 import shlex
 from collections.abc import Callable
@@ -190,6 +190,7 @@ metric = click.option(
 
 
 def data(flag: str, required: bool = False) -> Callable[[Any], Any]:
+    """Return the flag for samples, under the name that a command has for it."""
     return click.option(
         flag,
         "--data-loader-script",
@@ -202,12 +203,13 @@ def data(flag: str, required: bool = False) -> Callable[[Any], Any]:
 
 
 def search_options(flags: Flags) -> SearchOptions:
+    """Return the options of the region search."""
     names = ("search", "rules", "max_sequence_size", "max_steps")
     return SearchOptions(**{name: flags[name] for name in names})
 
 
 def sizes(flags: Flags, key: str = "shapes") -> Shapes:
-    """What that flag gives, with what --dim adds to it."""
+    """Return the shapes that the flag `key` gives, with what --dim adds to them."""
     dims = {name: own for text in flags["dims"] for name, own in parse_dims(text).items()}
     if key == "shapes":
         return {name: own[len(own) // 2] for name, own in dims.items()} | dict(flags[key])
@@ -216,6 +218,7 @@ def sizes(flags: Flags, key: str = "shapes") -> Shapes:
 
 
 def build_options(flags: Flags) -> BuildOptions:
+    """Return the options of a build."""
     flags = flags | {key: sizes(flags, key) for key in ("shapes", "min_shapes", "max_shapes")}
     shared = {name: flags[name] for name in BuildOptions.__dataclass_fields__ if name in flags}
     return BuildOptions(
@@ -224,6 +227,7 @@ def build_options(flags: Flags) -> BuildOptions:
 
 
 def recorded(flags: Flags, suffix: str = "") -> Recording | None:
+    """Return the recording that --layer-info names, or None. It rules out a build's flags."""
     layer_info, profile = flags[f"layer_info{suffix}"], flags[f"profile{suffix}"]
     if not layer_info:
         if profile or flags["build"] is not None or flags["opt_profile"] is not None:
@@ -240,9 +244,11 @@ def recorded(flags: Flags, suffix: str = "") -> Recording | None:
 
 
 def source(flags: Flags) -> BuildOptions | Recording:
+    """Return where the kernels are to come from: a recording, or else a build."""
     return recorded(flags) or build_options(flags)
 
 
 def is_severe(severity: str, threshold: str | None) -> bool:
+    """Tell whether a finding reaches --fail-on."""
     order = SEVERITIES
     return threshold is not None and order.index(severity) <= order.index(threshold)

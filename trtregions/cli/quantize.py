@@ -1,3 +1,5 @@
+"""Defines the `quantize` command."""
+
 from typing import Any
 
 import click

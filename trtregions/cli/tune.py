@@ -1,3 +1,5 @@
+"""Defines the `tune` command."""
+
 from typing import Any
 
 import click

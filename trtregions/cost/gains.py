@@ -1,4 +1,4 @@
-"""The time that a Q/DQ pair saves: what its kernels would take more without it."""
+"""Estimates the time that a Q/DQ pair saves: what its kernels would take more without it."""
 
 from collections.abc import Iterable
 
@@ -13,11 +13,13 @@ from trtregions.qdq.sites import QdqSite
 
 
 class Gains:
+    """What each Q/DQ pair does for the speed of one engine."""
+
     def __init__(self, attribution: Attribution) -> None:
         self._attribution, self._costs = attribution, Costs.of(attribution)
 
     def serves(self, site: QdqSite) -> list[Node]:
-        """The operators that run in 8 bits because of it, or narrow their weights by it."""
+        """Return the operators that run in 8 bits because of a pair, or narrow their weights."""
         attribution, graph = self._attribution, self._attribution.graph
         found = [
             node
@@ -34,7 +36,7 @@ class Gains:
         return found
 
     def is_needed(self, site: QdqSite) -> bool:
-        """Whether it saves time, or would if the layer that it feeds were mended."""
+        """Tell whether a pair saves time, or would if the layer that it feeds were mended."""
         attribution, graph = self._attribution, self._attribution.graph
         if site.layers(graph) or self.serves(site):
             return True
@@ -43,7 +45,7 @@ class Gains:
         return bool(writer and writer.layer.is_attention and writer.writes in dtypes.LOW_PRECISION)
 
     def idle_ports(self, site: QdqSite, dq: Node) -> list[Port]:
-        """The readers of a needed pair that could as well have the float values."""
+        """Return the readers of a needed pair that could as well have the float values."""
         graph = self._attribution.graph
         needy = {node.id for node in (*site.layers(graph), *self.serves(site))}
         return [
@@ -53,7 +55,7 @@ class Gains:
         ]
 
     def saved_ms(self, nodes: Iterable[Node]) -> float | None:
-        """By running these operators' kernels in 8 bits and not in FP16. None if sizes are open."""
+        """Return the time that these operators' kernels save over FP16, if sizes are known."""
         kernels = {k.id: k for node in nodes if (k := self._attribution.kernel_of(node))}
         gains = [self._gain(kernel) for kernel in kernels.values()]
         return None if None in gains else sum(filter(None, gains), 0.0)
@@ -66,7 +68,7 @@ class Gains:
         return attribution.is_low_precision(reader)
 
     def _is_among_convs(self, node: Node) -> bool:
-        """Whether its result reaches one in 8 bits."""
+        """Tell whether a node's result reaches a convolution in 8 bits."""
         graph, through = (
             self._attribution.graph,
             ops.ACTIVATION | ops.CARRIES_Q | ops.CAST | ops.QDQ,

@@ -1,4 +1,4 @@
-"""The user's data as batches that fit a model's inputs.
+"""Turns the user's data into batches that fit a model's inputs.
 
 It is read once, since a loader script may give other values on a second run.
 """
@@ -23,8 +23,10 @@ _MOST_SAMPLES_FOR_SCALES = 128
 
 
 class Samples:
+    """The batches of the user's data, by index."""
+
     def __init__(self, data: Data, graph: Graph, keep_labels: bool = False) -> None:
-        """With `keep_labels`, arrays that are no input stay in each batch."""
+        """Read all the data. With `keep_labels`, arrays that are no input stay in each batch."""
         self._graph, self._spool = graph, Spool()
         self.notes: list[str] = []
         short: Batch = {}
@@ -61,13 +63,13 @@ class Samples:
         return sorted(order[:count]), sorted(order[count:] or order)
 
     def shapes(self, names: Mapping[str, str] | None = None) -> dict[str, tuple[int, ...]]:
-        """Of the first batch. `names` gives another model's inputs with their match here."""
+        """Return the first batch's shapes. `names` maps another model's inputs to those here."""
         first = self[0]
         pairs = names or {name: name for name in self._graph.inputs}
         return {name: first[own].shape for name, own in pairs.items()}
 
     def rows(self, batch: Batch) -> int:
-        """How many samples a batch holds."""
+        """Return how many samples a batch holds."""
         first = batch[next(iter(self._graph.inputs))] if self._graph.inputs else np.zeros(())
         return max(len(first), 1) if first.ndim > 1 else 1
 
@@ -75,7 +77,7 @@ class Samples:
         return next((known.shape[0] for known in self._graph.inputs.values() if known.shape), None)
 
     def _store(self, batch: Batch) -> Batch:
-        """Gives back the samples that wait for a fixed batch size to fill."""
+        """Store a full batch, and return the samples that wait for a fixed batch size to fill."""
         size, inputs = self._batch_size(), self._graph.inputs
         if all(_fits(batch[name].shape, known.shape) for name, known in inputs.items()):
             self._spool.append(batch)
@@ -126,7 +128,10 @@ Dims = tuple[int, ...]
 
 
 def _batch_shapes(group: Group, name: str, given: Dims, declared: Shape | None) -> list[Dims]:
-    """Samples lie along the batch axis, along one more axis ahead of it, or alone without one."""
+    """Return each batch's shape.
+
+    Samples lie along the batch axis, along one more axis ahead of it, or alone without one.
+    """
     if declared is None or (_fits(given, declared) and (group.is_feed or not given)):
         return [given]
     if given and _fits(given[1:], declared):
@@ -165,7 +170,7 @@ def _fits(given: Dims, declared: Shape | None) -> bool:
 
 
 def _typed(group: Group, name: str, array: Array, graph: Graph) -> Array:
-    """Half-precision inputs are rounded, and then kept in FP32 as the simulator wants them."""
+    """Convert to the input's type. Half types are rounded, and kept in FP32 for the simulator."""
     dtype = graph.inputs[name].dtype or "fp32"
     if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
         raise InputError(f"{group.label} for {name} must hold finite numbers only.")

@@ -1,4 +1,4 @@
-"""Functions in the user's own Python files: a data loader or a metric."""
+"""Loads functions from the user's own Python files: a data loader or a metric."""
 
 import runpy
 import sys
@@ -13,7 +13,7 @@ from trtregions.files.inputs import script_parts
 
 
 def function_in(reference: str, default_name: str) -> Callable[..., Any]:
-    """`reference` is FILE.py or FILE.py:FUNCTION."""
+    """Run FILE.py, and return the function that FILE.py:FUNCTION or `default_name` names."""
     path, name = script_parts(reference) or (reference, "")
     if not Path(path).is_file():
         raise InputError(f"Cannot find the script {path}. Write it as FILE.py:FUNCTION.")
@@ -28,7 +28,10 @@ def function_in(reference: str, default_name: str) -> Callable[..., Any]:
 
 @contextmanager
 def users_code(label: str, folder: Path | None = None) -> Iterator[None]:
-    """It can import its neighbours, cannot print into our JSON, and fails with its own line."""
+    """Guard a call of the user's code.
+
+    It can import its neighbours, cannot print into our JSON, and fails with its own line.
+    """
     before = list(sys.path)
     sys.path[:0] = [str(folder)] if folder else []
     try:

@@ -40,6 +40,7 @@ class Group(NamedTuple):
 
 
 def groups(data: Data, inputs: Collection[str]) -> Iterator[Group]:
+    """Yield the arrays of a file, a folder, a loader script or a mapping, by file or by feed."""
     if isinstance(data, Mapping):
         yield Group("The data", _in_memory(data))
     elif not isinstance(data, str | os.PathLike):
@@ -91,7 +92,7 @@ def _column_of(array: Array) -> Column:
 
 
 def _folder(folder: Path, inputs: Collection[str]) -> Iterator[Group]:
-    """Each file holds samples, except that files named after the inputs go together."""
+    """Yield each file as a group, except that files named after the inputs go together."""
     visible = (
         path
         for path in sorted(folder.rglob("*"))

@@ -1,4 +1,4 @@
-"""A list of batches on disk, so that memory does not grow with the samples."""
+"""Keeps batches on disk, so that memory does not grow with the samples."""
 
 import hashlib
 import tempfile
@@ -15,6 +15,8 @@ Batch = dict[str, Array]
 
 
 class Spool:
+    """A list of batches in a temporary file, which several threads may read."""
+
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)

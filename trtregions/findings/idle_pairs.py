@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
-from trtregions.graph.walks import origin
+from trtregions.graph.walks import destinations, origin
 from trtregions.plan.moves import Move
 from trtregions.plan.steps import Steps
 from trtregions.qdq.pairs import dequantizers_of
@@ -20,6 +20,8 @@ def removal(reason: str, about: Sequence[Node], qdq: Sequence[Node], steps: Step
 def remove_idle_pairs(graph: Graph, steps: Steps) -> Iterator[Move]:
     """Yield a removal for every idle pair. Most cost nothing, which only a build can tell."""
     for q in idle_quantizers(graph):
-        reader = graph.users(dequantizers_of(graph, q)[0].output)[0]
+        written = dequantizers_of(graph, q)[0].output
+        # Casts come and go with the float type, and the move has to stay the same one.
+        reader = next(iter(destinations(graph, written, ops.CAST)), graph.users(written)[0])
         about = [origin(graph, q.input(0), ops.CAST) or q, reader]
         yield removal(f"No Conv or MatMul reads the pair {q.name}.", about, [q], steps)

@@ -7,6 +7,8 @@ SEVERITIES = ("error", "warning", "note")
 
 @dataclass(frozen=True)
 class Finding:
+    """One kind of fault, with its fix and every place where it occurs."""
+
     code: str
     severity: str
     nodes: tuple[str, ...]  # of every place

@@ -31,6 +31,7 @@ def byte_size(tensor: TensorProto) -> int:
 
 
 def is_external(tensor: TensorProto) -> bool:
+    """Tell whether a tensor's values lie in a file beside the model."""
     return tensor.data_location == TensorProto.EXTERNAL
 
 

@@ -272,11 +272,11 @@ def _aligned(length: int) -> int:
 def _stand_in(tensor: TensorProto) -> bytes:
     """Return made-up content for a tensor: random for a float type, else zeros.
 
-    Floats are positive, so that they can be a scale or a variance. The tensor's offset in its data
-    file is the seed, so that the tensors of one file differ.
+    Floats are positive, so that they can be a scale or a variance. The tensor's name is the seed,
+    so that no two scales come out equal and seem to be shared.
     """
     if dtypes.FROM_ONNX.get(tensor.data_type) not in dtypes.FLOAT | {"fp8"}:
         return bytes(byte_size(tensor))
-    rng = np.random.default_rng(constants.extent(tensor).offset)
+    rng = np.random.default_rng(list(tensor.name.encode()))
     values = rng.uniform(0.02, 0.1, tuple(tensor.dims))
     return values.astype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)).tobytes()

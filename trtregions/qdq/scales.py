@@ -117,6 +117,7 @@ def nearest_codes(values: Array, codes: Format) -> Array:
 
 
 def numpy_type(dtype: str) -> np.dtype[Any]:
+    """Return NumPy's type for one of our type names."""
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(dtypes.TO_ONNX[dtype]))
 
 

@@ -1,4 +1,4 @@
-"""Terminal reports on accuracy, and on the commands that write a model."""
+"""Prints the reports on accuracy, and on the commands that write a model."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class EditingTerminal(Screen):
+    """The terminal's reports of `accuracy`, `tune` and `quantize`."""
+
     def accuracy(self, result: AccuracyReport, floor: float | None) -> None:
         self._line((result.model, "bold"))
         self._field("Against", words.reference(result.reference))

@@ -1,4 +1,4 @@
-"""Phrases about accuracy and edits, for the terminal and the page alike."""
+"""Phrases accuracy and edits, for the terminal and the page alike."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ SKIP_REASONS = {
 
 
 def outcome(result: Tuning | Quantization) -> str:
+    """Return the headline: what was written, and after how many builds."""
     builds = count(result.builds, "build")
     if isinstance(result, Tuning):
         if not result.edits:
@@ -45,7 +46,7 @@ def outcome(result: Tuning | Quantization) -> str:
 
 
 def fields(result: Tuning | Quantization) -> list[tuple[str, str]]:
-    """What is known of time and accuracy, as labels and texts."""
+    """Return what is known of time and accuracy, as labels and texts."""
     if isinstance(result, Quantization):
         return _quantization_fields(result)
     found = [("Timing", _TIMINGS[result.fp16_verdict] if result.timed else _UNTIMED)]
@@ -77,6 +78,7 @@ def _quantization_fields(result: Quantization) -> list[tuple[str, str]]:
 
 
 def columns(result: Tuning | Quantization) -> dict[str, Signals]:
+    """Return the engines to show side by side, by their labels."""
     named: dict[str, Signals | None]
     if isinstance(result, Tuning):
         named = {"Before": result.before, "Repaired": result.repaired, "After": result.after}
@@ -86,14 +88,17 @@ def columns(result: Tuning | Quantization) -> dict[str, Signals]:
 
 
 def part(output: OutputAccuracy) -> str:
+    """Return the label of an output, or of a part of it."""
     return f"{output.name} ({output.part})" if output.part else output.name
 
 
 def reference(name: str | None) -> str:
+    """Return what accuracy was measured against."""
     return name or "the model without its Q/DQ, in FP32"
 
 
 def effect(edit: KeptEdit) -> str:
+    """Return what an edit changed in the engine, or what else it is for."""
     if edit.effect is None:
         purpose = "needed to build" if edit.purpose == "build" else f"for {edit.purpose}"
         return f"{count(len(edit.nodes), 'node')}; {purpose}" if edit.nodes else purpose

@@ -1,4 +1,4 @@
-"""What the HTML page of each result says."""
+"""Assembles the data that the HTML page of each result shows."""
 
 import math
 from collections import Counter
@@ -35,6 +35,7 @@ _LOSSES_IN_VIEW = 5
 
 
 def page_of(result: HasPage) -> Page:
+    """Return the JSON that the page's script draws."""
     if isinstance(result, EngineReport):
         return _engine(result)
     if isinstance(result, Comparison):
@@ -171,7 +172,7 @@ def _editing(result: Tuning | Quantization) -> Page:
 
 
 def _trade(result: Tuning | Quantization) -> Page | None:
-    """One kind of time for all points: a try that was never built has no place among timings."""
+    """Return the plot of accuracy against time. Estimates are left out where there are timings."""
     points = [p for p in result._picture.points if p.accuracy is None or math.isfinite(p.accuracy)]
     is_measured = any(point.measured_ms for point in points)
     rows = [

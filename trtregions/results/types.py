@@ -43,6 +43,8 @@ def _frame(rows: Sequence[object]) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class Validation(Result):
+    """A model's kernels, their time and findings, and how well the regions predict them."""
+
     model: str
     evidence: Evidence
     search: str  # structural, fusion or external
@@ -64,6 +66,8 @@ class Validation(Result):
 
 @dataclass(frozen=True)
 class QdqReport(Result):
+    """What a model's Q/DQ nodes quantize, and what the parser would refuse."""
+
     model: str
     quantized_ops: Mapping[str, int]
     operators: Sequence[OperatorCount]
@@ -74,12 +78,16 @@ class QdqReport(Result):
 
 @dataclass(frozen=True)
 class Checkup(Result):
+    """What this machine can build and time."""
+
     checks: Sequence[Check]
     backend: str | None  # that `auto` takes; None where it would not work
 
 
 @dataclass(frozen=True)
 class Coverage(Result):
+    """How many operators of each type run in each precision."""
+
     model: str
     evidence: Evidence
     kernels: int
@@ -93,6 +101,8 @@ class Coverage(Result):
 
 @dataclass(frozen=True)
 class EngineReport(Result):
+    """Where a recorded engine's time goes, without its model."""
+
     evidence: Evidence
     time: Time
     latency: Latency | None
@@ -108,6 +118,8 @@ class EngineReport(Result):
 
 @dataclass(frozen=True)
 class AccuracyReport(Result):
+    """A model's loss against its float version, and the pairs that cause it."""
+
     model: str
     reference: str | None  # None for the model itself, without its Q/DQ
     accuracy: float | None  # None where the outputs are not finite
@@ -125,6 +137,8 @@ class AccuracyReport(Result):
 
 @dataclass(frozen=True)
 class Comparison(Result):
+    """Which of two placements is faster, and how their engines differ."""
+
     a: str
     b: str
     evidence: Evidence
@@ -145,6 +159,8 @@ class Comparison(Result):
 
 @dataclass(frozen=True)
 class Tuning(Result):
+    """What `tune` changed, and the model before and after."""
+
     model: str
     output: str
     evidence: Evidence
@@ -168,6 +184,8 @@ class Tuning(Result):
 
 @dataclass(frozen=True)
 class Quantization(Result):
+    """What `quantize` wrote, and how it compares with the model in FP16."""
+
     model: str
     output: str
     precision: str  # int8, fp8 or fp16

@@ -15,6 +15,8 @@ class Effect(NamedTuple):
 
 @dataclass(frozen=True)
 class KeptEdit:
+    """An edit that is in the written model."""
+
     kind: str
     nodes: tuple[str, ...]
     reason: str
@@ -24,6 +26,8 @@ class KeptEdit:
 
 @dataclass(frozen=True)
 class SkippedEdit:
+    """An edit that was not tried or not allowed, and why."""
+
     kind: str
     nodes: tuple[str, ...]
     reason: str

@@ -1,4 +1,4 @@
-"""The one search that `quantize` and `tune` both run. They differ in where it starts."""
+"""Runs the one search of `quantize` and `tune`, which differ in where it starts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
