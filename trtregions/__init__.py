@@ -10,7 +10,12 @@ from trtregions._version import __version__
 from trtregions.errors import AccuracyError, BackendError, BuildError, InputError, TrtRegionsError
 
 if TYPE_CHECKING:
-    from trtregions.accuracy.records import OutputAccuracy, Sensitivity
+    from trtregions.accuracy.records import (
+        ClassAgreement,
+        OutputAccuracy,
+        Sensitivity,
+        TaskAgreement,
+    )
     from trtregions.api.accuracy import measure_accuracy
     from trtregions.api.checkup import doctor
     from trtregions.api.editing import quantize, tune
@@ -56,6 +61,7 @@ __all__ = [
     "BuildOptions",
     "Check",
     "Checkup",
+    "ClassAgreement",
     "Closeness",
     "Comparison",
     "Coverage",
@@ -89,6 +95,7 @@ __all__ = [
     "Sensitivity",
     "Signals",
     "SkippedEdit",
+    "TaskAgreement",
     "TensorInfo",
     "Time",
     "TrtRegionsError",

@@ -9,6 +9,7 @@ from tests.graphs import Net, conv_chain
 from tests.runtime import samples
 from trtregions import InputError
 from trtregions.data.samples import Samples
+from trtregions.data.split import split
 from trtregions.graph.load import load_graph
 
 X = np.random.default_rng(0).normal(size=(6, 3, 4, 5)).astype(np.float32)
@@ -79,9 +80,13 @@ def test_a_fixed_batch_is_filled_and_the_rest_is_noted():
     assert len(found) == 1 and "last 2 samples" in found.notes[0]
 
 
-def test_samples_that_set_scales_are_never_held_out():
-    fit, held_out = Samples({"x": X}, graph()).split()
-    assert sorted(fit + held_out) == list(range(6)) and len(fit) == 3
+@pytest.mark.parametrize(
+    ("count", "sizes"), [(1, (1, 1, 0)), (2, (1, 1, 1)), (32, (16, 16, 8)), (400, (128, 172, 100))]
+)
+def test_test_samples_set_no_scale_and_judge_no_move(count, sizes):
+    found = split(Samples({"x": np.zeros((count, *X.shape[1:]))}, graph()))
+    assert tuple(map(len, found)) == sizes and found.all == list(range(count))
+    assert set(found.test).isdisjoint(found.scales + found.search)
 
 
 @pytest.mark.parametrize(

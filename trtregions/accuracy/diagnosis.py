@@ -32,7 +32,11 @@ def pair_sites(
 ) -> Iterator[Site]:
     """Find the pairs whose range is at fault, and those that gain no time. The worst come first."""
     graph, sites = plan.model.flat_source, plan.model.sites
-    single = [(loss.quantizers[0], loss.distortion) for loss in losses if len(loss.quantizers) == 1]
+    single = [
+        (loss.quantizers[0], max(loss.distortion, loss.task_loss))
+        for loss in losses
+        if len(loss.quantizers) == 1
+    ]
     serious = [(each, loss) for each, loss in single if loss >= _SERIOUS][:_MOST_EXAMINED]
     axes = {
         each.tensor: _channel_axis(graph, sites[each.site])

@@ -5,13 +5,16 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from trtregions.accuracy import faults, sensitivity
-from trtregions.accuracy.metric import UserMetric
+from trtregions.accuracy.options import MeasureOptions
 from trtregions.accuracy.originals import original_weights
 from trtregions.accuracy.plausibility import require_plausible
 from trtregions.accuracy.ranges import Distribution, measure_distributions
-from trtregions.accuracy.reference import ReferenceOutputs, Scores
+from trtregions.accuracy.reference import ReferenceOutputs
+from trtregions.accuracy.scores import MetricValues, Scores
 from trtregions.accuracy.simulator import Simulator
 from trtregions.data.samples import Samples
+from trtregions.data.split import Split
+from trtregions.errors import InputError
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.plan.float_model import Quantizer
@@ -31,22 +34,36 @@ class Store(Protocol):
 class Evaluator:
     """Holds the data and the reference's outputs, and scores plans against them."""
 
-    def __init__(
-        self, samples: Samples, reference: ReferenceOutputs, store: Store | None = None
-    ) -> None:
-        self.samples, self.reference = samples, reference
-        self.fit, self.held_out = samples.split()
+    def __init__(self, reference: ReferenceOutputs, store: Store | None = None) -> None:
+        self.reference, self.samples, self.split = reference, reference.samples, reference.split
         # Nothing shows whether a user's metric has changed since an earlier run.
         self._store = None if reference.metric else store
         self._latest: Simulator | None = None  # whose rounded weights the next plan may share
 
-    def score(self, plan: Plan, batches: Sequence[int] | None = None) -> Scores:
-        """Score a plan, on the held-out batches unless others are named."""
-        chosen = self.held_out if batches is None else batches
-        stored = self._remembered(
-            plan, chosen, lambda: self.reference.score(self.simulator(plan), chosen).to_json()
-        )
-        return Scores.from_json(stored)
+    def score(self, plan: Plan) -> Scores:
+        """Score a plan on the batches that a search may see."""
+
+        def measure() -> Scores:
+            return self.reference.score(self.simulator(plan), self.split.search)
+
+        if not self._store:
+            return measure()
+        return Scores.from_json(self._remembered(plan, "scores", lambda: measure().to_json()))
+
+    def test(self, plan: Plan) -> Scores:
+        """Score a plan for the report: on the test batches, or on the only one that there is."""
+        self._latest = None
+        return self.reference.score(Simulator(plan), self.split.test or self.split.search)
+
+    def metric_of_reference(self) -> MetricValues | None:
+        """Return what the reference itself gets from the user's metric, if that is defined."""
+        reference, batches = self.reference, self.split.search
+        if not reference.metric:
+            return None
+        try:
+            return reference.score_outputs(batches, map(reference.expected, batches)).metric
+        except InputError:  # PSNR, for one, is infinite there.
+            return None
 
     def score_if_finite(self, plan: Plan) -> Scores | None:
         try:
@@ -62,20 +79,24 @@ class Evaluator:
         """Measure how tensors' float values are spread, on the batches that may set scales."""
         if not axes:
             return {}
-        return measure_distributions(Simulator.exact(plan), self.samples, self.fit, axes)
+        return measure_distributions(Simulator.exact(plan), self.samples, self.split.scales, axes)
 
     def losses(
-        self, plan: Plan, groups: Sequence[Sequence[Quantizer]], scores: Scores
+        self,
+        plan: Plan,
+        groups: Sequence[Sequence[Quantizer]],
+        scores: Scores,
+        watched: Sequence[int] = (),
     ) -> list[sensitivity.Loss]:
         """Measure what each group of quantizers loses alone. `scores` are those of `plan`."""
-        batches = sensitivity.telling_batches(scores)
+        batches = sensitivity.telling_batches(scores, watched)
 
         def measure() -> list[Any]:
-            found = sensitivity.losses(plan, self.reference, self.samples, groups, batches)
+            found = sensitivity.losses(plan, self.reference, groups, batches, watched)
             return [loss[1:] for loss in found]
 
-        question = batches, [[plan.edges[quantizer] for quantizer in group] for group in groups]
-        values = self._remembered(plan, question, measure)
+        edges = [[plan.edges[quantizer] for quantizer in group] for group in groups]
+        values = self._remembered(plan, (batches, edges, watched), measure)
         return [sensitivity.Loss(group, *own) for group, own in zip(groups, values, strict=True)]
 
     def _remembered(self, plan: Plan, question: object, measure: Callable[[], Any]) -> Any:
@@ -86,7 +107,7 @@ class Evaluator:
 
 
 def reference_for(
-    plan: Plan, reference: Graph | None, samples: Samples, metric: UserMetric | None
+    plan: Plan, reference: Graph | None, samples: Samples, split: Split, options: MeasureOptions
 ) -> tuple[ReferenceOutputs, Plan, list[str]]:
     """Run the float model that `plan` is to be measured against.
 
@@ -95,12 +116,12 @@ def reference_for(
     """
     notes, has_codes = list(samples.notes), bool(plan.model.stored_weights)
     if plan.model.source.has_activation_qdq:
-        seen = faults.extremes(Simulator.exact(plan), samples, samples.split()[0][:_BATCHES_TO_VET])
-        require_plausible(plan.model.source, seen, samples[0])
+        seen = faults.extremes(Simulator.exact(plan), samples, split.scales[:_BATCHES_TO_VET])
+        require_plausible(plan.model.source, seen, samples[split.scales[0]])
     simulator = Simulator.exact(lift(reference) if reference else plan)
-    outputs = ReferenceOutputs(simulator, plan.graph, samples, metric)
+    outputs = ReferenceOutputs(simulator, plan.graph, samples, split, options)
     if has_codes and reference:
-        plan = _with_original_weights(plan, simulator.plan, outputs, samples.split()[0][:2])
+        plan = _with_original_weights(plan, simulator.plan, outputs, split.scales[:2])
     elif has_codes:
         notes.append(
             "Weights are stored quantized, so what they have lost does not show. "

@@ -1,14 +1,13 @@
-"""What a model's outputs are: class scores or not, and which parts have a range of their own."""
+"""Splits an output into the parts that have a range of their own, so that none drowns another."""
 
 import itertools
 import math
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import NamedTuple
 
 import numpy as np
 
-from trtregions.data.spool import Batch
+from trtregions.accuracy.tasks.detections import Layout
 from trtregions.graph import ops
 from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
@@ -18,13 +17,15 @@ _UNLIKE = 8.0  # the ratio between two ranges from which one drowns the other
 _DEAD = 1e-5  # of the largest range; below it a channel holds only noise
 _MIN_SIGNED_SHARE = 0.1
 _SAME_LAYOUT = ops.QDQ | ops.COPIES
-_CLASS_WORDS, _FEATURE_WORDS = "logit|prob|class", "embed|feat|hidden|pool|box|latent"
 
 
 class Part(NamedTuple):
+    """Some channels of an output."""
+
     output: str
     axis: int = 0
     channels: Array | None = None  # None for the whole output
+    is_confidence: bool = False  # the scores of found objects, which are all much alike
 
     @property
     def label(self) -> str | None:
@@ -35,50 +36,48 @@ class Part(NamedTuple):
         return f"axis {self.axis}: {', '.join(spelled[:4])}{', ...' if spelled[4:] else ''}"
 
 
-class Classes(NamedTuple):
-    axis: int
-    are_logits: bool  # to which an offset that all classes share makes no difference
+def parts_of_detections(layout: Layout, output: str, example: Array) -> list[Part]:
+    """Return the boxes, the scores and the rest of one output. Labels are judged by the task."""
+    span = layout.spans[output]
+    taken = {*layout.boxes, *layout.scores, *layout.labels}
+    groups = (layout.boxes, layout.scores, [column for column in span if column not in taken])
+    own = [[column - span.start for column in group if column in span] for group in groups]
+    axes = (axis for axis, size in enumerate(example.shape) if size == len(span))
+    axis = next((axis for axis in axes if axis != layout.table.axes[output]), None)
+    return [
+        Part(output, is_confidence=group is layout.scores)
+        if axis is None or len(columns) == len(span)
+        else Part(output, axis, np.array(columns), group is layout.scores)
+        for group, columns in zip(groups, own, strict=True)
+        if columns and example.dtype.kind == "f"
+    ]
 
 
-def classes_of(graph: Graph, output: str, example: Array) -> Classes | None:
-    if example.dtype.kind != "f" or not example.ndim:
-        return None
-    maker = origin(graph, output, _SAME_LAYOUT)
-    head = origin(graph, output, _SAME_LAYOUT | ops.VIEW | {"Add"})
-    found = None
-    if maker and maker.op in ops.SOFTMAX:
-        found = Classes(maker.attrs.get("axis", -1) % example.ndim, maker.op == "LogSoftmax")
-    elif not re.search(_FEATURE_WORDS, output, re.IGNORECASE):
-        is_named = re.search(_CLASS_WORDS, output, re.IGNORECASE)
-        is_head = example.ndim == 2 and head and head.op in ops.CONV_MATMUL | ops.GLOBAL_POOL
-        if is_named or is_head:
-            # A few unnamed values may as well be coordinates, which an offset does move.
-            are_logits = "logit" in output.lower() or bool(is_head and example.shape[-1] > 8)
-            found = Classes(1 if example.ndim > 3 else example.ndim - 1, are_logits)
-    return found if found and example.shape[found.axis] > 1 else None
+def parts_of(
+    graph: Graph, tensor: str, output: str, arrays: Iterable[Array], axes: Set[int]
+) -> list[Part]:
+    """Return the inputs of a Concat of channels, and within them the channels of unlike range.
 
-
-def parts_of(graph: Graph, output: str, batches: Iterable[Batch]) -> list[Part]:
-    """The inputs of a Concat of channels, and within them the channels of unlike range."""
+    `arrays` are the output's values, and `axes` those along which it may have channels.
+    """
     extremes: dict[int, Array] = {}
     shape: tuple[int, ...] = ()
-    for number, batch in enumerate(batches):
-        array = np.nan_to_num(batch[output].astype(np.float32), neginf=0)
-        shape, axes = array.shape, {1, array.ndim - 1} if array.ndim > 1 else set()
+    for number, values in enumerate(arrays):
+        array, shape = np.nan_to_num(values.astype(np.float32), neginf=0), values.shape
         for axis in sorted(axes) if number == 0 else list(extremes):
-            if axis not in axes or (number and shape[axis] != extremes[axis].shape[1]):
+            if number and (axis >= len(shape) or shape[axis] != extremes[axis].shape[1]):
                 del extremes[axis]
                 continue
             others = tuple(i for i in range(array.ndim) if i != axis)
             found = np.stack([(-array).max(others, initial=0), array.max(others, initial=0)])
             extremes[axis] = np.maximum(found, extremes.get(axis, found))
     splits = {axis: _by_range(found) for axis, found in extremes.items()}
-    joined = _concat_borders(graph, output, shape)
+    joined = _concatenated(graph, tensor, shape)
     if joined and joined[0] in extremes:
-        axis, borders = joined
+        axis, ends = joined
         groups = [
             start + group
-            for start, end in itertools.pairwise(borders)
+            for start, end in itertools.pairwise(ends)
             for group in _by_range(extremes[axis][:, start:end])
         ]
     else:
@@ -88,7 +87,7 @@ def parts_of(graph: Graph, output: str, batches: Iterable[Batch]) -> list[Part]:
 
 
 def _by_range(extremes: Array) -> list[Array]:
-    """`extremes` holds each channel's reach below zero and above it."""
+    """Group the channels of like range. `extremes` holds each one's reach below and above zero."""
     peaks = extremes.max(0).astype(np.float64)
     is_score = (extremes[0] == 0) & (peaks > 0)
     peaks[is_score] = np.maximum(peaks[is_score], 1)  # Rare classes have the same range as others.
@@ -103,9 +102,10 @@ def _by_range(extremes: Array) -> list[Array]:
     return sorted(map(np.sort, np.split(order, cuts)), key=lambda group: group[:1].tolist())
 
 
-def _concat_borders(
+def _concatenated(
     graph: Graph, output: str, shape: tuple[int, ...]
 ) -> tuple[int, list[int]] | None:
+    """Return the axis along which a Concat joins channels, and where each input ends."""
     axes = list(range(len(shape)))  # where each axis of the current tensor ends up
     node = origin(graph, output, _SAME_LAYOUT)
     while node and node.op == "Transpose":

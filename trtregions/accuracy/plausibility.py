@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from trtregions.accuracy.faults import Extremes
 from trtregions.errors import InputError
 from trtregions.graph import ops
@@ -21,7 +23,8 @@ def require_plausible(
     Wrong data misfits the pairs after the first too. One misfit alone is that pair's fault.
     """
     for name, declared in graph.inputs.items():
-        if not (declared.dtype or "").startswith(("fp", "bf", "uint8")) or "mask" in name.lower():
+        is_mask = np.isin(example[name], (0, 1)).all() or example[name].max() == 0
+        if is_mask or not (declared.dtype or "").startswith(("fp", "bf", "uint8")):
             continue
         first = _next_quantizer(graph, name)
         near = _misfit(graph, first, seen)

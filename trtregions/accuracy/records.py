@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+TASKS = ("auto", "classes", "masks", "detections", "tokens", "values")
+METRIC_SCOPES = ("batch", "all")
+
 
 @dataclass(frozen=True)
 class OutputAccuracy:
@@ -12,6 +15,7 @@ class OutputAccuracy:
     accuracy: float  # the mean over the samples
     worst: float  # of one sample
     top1: float | None
+    low: float | None = None  # the one-sided 95% bound on `accuracy`
 
 
 @dataclass(frozen=True)
@@ -22,3 +26,35 @@ class Sensitivity:
     qdq: tuple[str, ...]
     loss: float  # of accuracy, when nothing else is quantized
     estimated_gain_ms: float | None  # against FP16, for the predicted kernels that need the pair
+    task_loss: float | None = None  # of IoU or F1; measured only where the task is damaged
+
+
+@dataclass(frozen=True)
+class ClassAgreement:
+    """How well one class of a mask is kept."""
+
+    output: str
+    index: int
+    iou: float
+    low: float | None
+    count: int  # the positions at which the float model finds it
+    is_judged: bool  # False for a stray speck of close calls
+
+
+@dataclass(frozen=True)
+class TaskAgreement:
+    """The task's own figure against the float model."""
+
+    kind: str  # classes, masks, detections or tokens
+    agreement: float  # top-1, the worst class's IoU, or the F1 of matched boxes
+    low: float | None  # its one-sided 95% bound; None where no sample was held out
+    count: int  # the float model's labels, positions of the worst class, or objects
+    kl: float | None  # of tokens, in nats for each
+    kl_high: float | None
+    outputs: tuple[str, ...]
+    reason: str  # why the outputs were taken for this kind
+    classes: tuple[ClassAgreement, ...]  # of masks, the worst first
+    worst_class: int | None
+    kept: float | None  # the share of the float model's objects that are matched
+    score_drift: float | None  # the mean change in the score of a matched object
+    is_damaged: bool  # whether a fifth of a class, or a tenth of the objects, is lost

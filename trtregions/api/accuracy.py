@@ -1,6 +1,7 @@
 """Offers `accuracy`: the loss against the float model, and the pairs that cause it."""
 
 from trtregions.accuracy.metric import Metric
+from trtregions.accuracy.options import MeasureOptions
 from trtregions.data.sources import Data
 from trtregions.engine.deployment import target_for
 from trtregions.engine.options import BuildOptions
@@ -19,11 +20,14 @@ def measure_accuracy(
     gpu: str | None = None,
     sm: int | None = None,
     progress: Progress | None = None,
+    task: str = "auto",
+    metric_on: str = "batch",
 ) -> AccuracyReport:
     """Run `model` on the CPU against `reference`, and rank its pairs by the loss that each causes.
 
     Without `reference` it is `model` with no Q/DQ. `gpu` or `sm` is for the estimates of time.
     """
+    options = MeasureOptions(task, metric, metric_on)
     graph, original = load_graph(model), None if reference is None else load_graph(reference)
     target = target_for(BuildOptions(backend="predict", gpu=gpu, sm=sm), graph)
-    return accuracy_report(graph, data, original, metric, target, progress or silent)
+    return accuracy_report(graph, data, original, options, target, progress or silent)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trtregions.accuracy.metric import Metric
+from trtregions.accuracy.options import MeasureOptions
 from trtregions.data.sources import Data
 from trtregions.engine.options import BuildOptions
 from trtregions.engine.progress import Progress, silent
@@ -33,10 +34,14 @@ def quantize(
     keep: Sequence[str] = (),
     max_builds: int = 5,
     progress: Progress | None = None,
+    min_agreement: float | None = None,
+    task: str = "auto",
+    metric_on: str = "batch",
 ) -> Quantization:
     """Quantize a float model for the TensorRT that `build` describes, and confirm it by a build.
 
-    With `calib`, the result meets `min_accuracy` (0.99 by default) on samples that set no scale.
+    With `calib`, the result is held to `min_accuracy` (0.99 by default), and its task's figure to
+    `min_agreement`. Both are reported from samples that steered nothing.
     Progress is stored beside `output` until the run ends, so the same call resumes.
     """
     request = Request(
@@ -46,7 +51,8 @@ def quantize(
         keep=keep,
         max_builds=max_builds,
         min_accuracy=min_accuracy,
-        metric=metric,
+        min_agreement=min_agreement,
+        measure=MeasureOptions(task, metric, metric_on),
         progress=progress or silent,
     )
     quantized = quantize_model(model, request, precision, calib_cache)
@@ -67,6 +73,9 @@ def tune(
     min_accuracy: float | None = None,
     metric: Metric | None = None,
     progress: Progress | None = None,
+    min_agreement: float | None = None,
+    task: str = "auto",
+    metric_on: str = "batch",
 ) -> Tuning:
     """Repair and improve a quantized model, keeping only edits that a rebuild shows to help.
 
@@ -80,7 +89,8 @@ def tune(
         keep=keep,
         max_builds=max_builds,
         min_accuracy=min_accuracy,
-        metric=metric,
+        min_agreement=min_agreement,
+        measure=MeasureOptions(task, metric, metric_on),
         progress=progress or silent,
     )
     return tuning_result(tune_model(model, request, reference, min_similarity), request.output)

@@ -64,13 +64,17 @@ def compare(
     reference: "ModelLike | None" = None,
     metric: "Metric | None" = None,
     progress: Progress | None = None,
+    task: str = "auto",
+    metric_on: str = "batch",
 ) -> Comparison:
     """Rank two placements of one model. Without `b`, B is `a` with no Q/DQ, and both are FP16.
 
     With `data`, both are also measured against `reference`, as by `measure_accuracy`.
     """
-    if data is None and (reference is not None or metric is not None):
-        raise InputError("--reference and --metric need data to run the models on. Give --data.")
+    if data is None and (reference is not None or metric is not None or task != "auto"):
+        raise InputError(
+            "--task, --reference and --metric need data to run the models on. Give --data."
+        )
     sources: tuple[Source, Source]
     sources = source if isinstance(source, tuple) else (source or BuildOptions(),) * 2
     first, notes = load_graph(a), []
@@ -87,14 +91,15 @@ def compare(
     else:
         raise InputError("Recorded layer info needs both models. Give B's ONNX file too.")
     require_one_model(first, second)
-    accuracy = top1 = None
+    measured = None
     if data is not None:
+        from trtregions.accuracy.options import MeasureOptions
         from trtregions.results.accuracy import accuracy_of_both
 
         rival = None if b is None else second
         float_model = None if reference is None else load_graph(reference)
-        accuracy, top1, remarks = accuracy_of_both(as_given, rival, data, float_model, metric)
-        notes += remarks
+        options = MeasureOptions(task, metric, metric_on)
+        measured = accuracy_of_both(as_given, rival, data, float_model, options)
     sides = [
         engines_for(first, sources[0], progress, second).deployed,
         engines_for(second, sources[1], progress, first).deployed,
@@ -103,4 +108,4 @@ def compare(
         if side.engine.evidence.source == "predicted":
             require_buildable(side.graph, side.target)
     names = (commonest_format(first).dtype.upper(), "FP16") if b is None else ("A", "B")
-    return comparison_of(sides, names, accuracy, top1, notes)
+    return comparison_of(sides, names, measured, notes)

@@ -12,8 +12,14 @@ from trtregions.cli import flags, output
 @click.argument("model", type=flags.PATH)
 @flags.data("--data", required=True)
 @flags.reference
-@flags.metric
-@click.option("--fail-under", type=float, metavar="0.99", help="Exit with 1 below this accuracy.")
+@flags.measure
+@click.option(
+    "--fail-under",
+    type=float,
+    metavar="0.99",
+    help="Exit with 1 below this accuracy, or if a fifth of a class or a "
+    "tenth of the objects is lost.",
+)
 @flags.fail_on
 @flags.gpu
 @flags.sm
@@ -24,12 +30,17 @@ from trtregions.cli import flags, output
 def command(model: str, data: str, reference: str | None, **given: Any) -> None:
     """Measure the loss against the float model, and find the pairs that cause it."""
     output.check_paths()
-    settings = {name: given[name] for name in ("metric", "gpu", "sm")}
+    settings = flags.picked(given, "gpu", "sm")
     with output.progress() as progress:
         result = trtregions.measure_accuracy(model, data, reference, progress=progress, **settings)
     floor = given["fail_under"]
     output.editing_report(result, given).accuracy(result, floor)
     output.write_html(result, given["html"] if result.accuracy is not None else None)
     is_low = result.accuracy is None or not (floor is None or result.accuracy >= floor)
-    if is_low or any(flags.is_severe(f.severity, given["fail_on"]) for f in result.findings):
+    loses_task = floor is not None and not result.metric and result.task and result.task.is_damaged
+    if (
+        is_low
+        or loses_task
+        or any(flags.is_severe(f.severity, given["fail_on"]) for f in result.findings)
+    ):
         click.get_current_context().exit(1)

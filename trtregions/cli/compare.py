@@ -20,7 +20,7 @@ from trtregions.errors import InputError
 @flags.recording_choice
 @flags.data("--data")
 @flags.reference
-@flags.metric
+@flags.measure
 @flags.json_output
 @flags.html_output
 @flags.verbose
@@ -35,7 +35,7 @@ def command(a: str, b: str | None, **given: Any) -> None:
             "Give both --layer-info-a and --layer-info-b, or neither."
         )
     source = (first, second) if first and second else flags.build_options(given)
-    measured = {name: given[name] for name in ("data", "reference", "metric")}
+    measured = flags.picked(given, "data", "reference")
     with output.progress() as progress:
         result = trtregions.compare(a, b, source, progress=progress, **measured)
         if given["html"]:

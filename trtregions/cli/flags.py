@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
+from trtregions.accuracy.records import METRIC_SCOPES, TASKS
 from trtregions.cli.config import apply_config
 from trtregions.cli.shapes import parse_dims, parse_shapes
 from trtregions.engine.options import BACKENDS, BuildOptions, Recording, Shapes
@@ -184,8 +185,29 @@ recording_choice = _together(
 reference = click.option(
     "--reference", type=PATH, help="The float model. Default: this one without its Q/DQ."
 )
-metric = click.option(
-    "--metric", type=PATH, metavar="FILE.py:FUNCTION", help="Your own measure of accuracy."
+measure = _together(
+    click.option(
+        "--task",
+        type=click.Choice(TASKS),
+        default="auto",
+        help="How to judge the outputs. auto infers it from the graph and the values.",
+    ),
+    click.option(
+        "--metric", type=PATH, metavar="FILE.py:FUNCTION", help="Your own measure of accuracy."
+    ),
+    click.option(
+        "--metric-on",
+        type=click.Choice(METRIC_SCOPES),
+        default="batch",
+        help="Call the metric on each batch, or once on lists of all, as a ranking or mAP needs.",
+    ),
+)
+min_agreement = click.option(
+    "--min-agreement",
+    type=float,
+    metavar="0.95",
+    help="A floor on the task's figure: top-1, the worst class's IoU, or the F1 of boxes. Beside "
+    "an accuracy floor, the default is 0.8 for masks and 0.9 for detections; 0 turns that off.",
 )
 
 
@@ -200,6 +222,11 @@ def data(flag: str, required: bool = False) -> Callable[[Any], Any]:
         help="Samples: an .npz or .npy file, a folder of them, Polygraphy's JSON, or a script "
         "FILE.py[:FUNCTION] that yields dictionaries of inputs.",
     )
+
+
+def picked(flags: Flags, *names: str) -> Flags:
+    """Return these flags and those of `measure`, as keyword arguments of the API."""
+    return {name: flags[name] for name in (*names, "task", "metric", "metric_on")}
 
 
 def search_options(flags: Flags) -> SearchOptions:

@@ -23,7 +23,8 @@ from trtregions.qdq.formats import INT8, PRECISIONS
     metavar="0.99",
     help="Return layers to float until this floor is met, or exit with 1. Default: 0.99.",
 )
-@flags.metric
+@flags.min_agreement
+@flags.measure
 @click.option(
     "--keep",
     multiple=True,
@@ -39,8 +40,8 @@ from trtregions.qdq.formats import INT8, PRECISIONS
 def command(model: str, **given: Any) -> None:
     """Turn a float model into an INT8, FP8 or FP16 one. After an interruption, run it again."""
     output.check_paths()
-    names = "calib calib_cache precision min_accuracy metric keep max_builds"
-    settings = {name: given[name] for name in names.split()}
+    names = "calib calib_cache precision min_accuracy min_agreement keep max_builds"
+    settings = flags.picked(given, *names.split())
     with output.progress() as progress:
         result = trtregions.quantize(
             model, given["output"], flags.build_options(given), progress=progress, **settings

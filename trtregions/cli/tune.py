@@ -19,7 +19,8 @@ from trtregions.cli import flags, output
     metavar="0.99",
     help="Restore accuracy to this floor, or exit with 1. Default: no worse than the model was.",
 )
-@flags.metric
+@flags.min_agreement
+@flags.measure
 @click.option("--max-builds", type=click.IntRange(1), default=30, show_default=True)
 @click.option(
     "--min-similarity",
@@ -35,8 +36,8 @@ from trtregions.cli import flags, output
 def command(model: str, **given: Any) -> None:
     """Repair and improve Q/DQ placement. After an interruption, run it again to resume."""
     output.check_paths()
-    names = "calib reference min_accuracy metric keep max_builds min_similarity"
-    settings = {name: given[name] for name in names.split()}
+    names = "calib reference min_accuracy min_agreement keep max_builds min_similarity"
+    settings = flags.picked(given, *names.split())
     with output.progress() as progress:
         result = trtregions.tune(
             model, given["output"], flags.build_options(given), progress=progress, **settings

@@ -3,10 +3,10 @@
 It is read once, since a loader script may give other values on a second run.
 """
 
+import bisect
 import functools
 import math
-import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import onnx
@@ -19,8 +19,6 @@ from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
 from trtregions.graph.tensor_types import Shape
 
-_MOST_SAMPLES_FOR_SCALES = 128
-
 
 class Samples:
     """The batches of the user's data, by index."""
@@ -28,13 +26,15 @@ class Samples:
     def __init__(self, data: Data, graph: Graph, keep_labels: bool = False) -> None:
         """Read all the data. With `keep_labels`, arrays that are no input stay in each batch."""
         self._graph, self._spool = graph, Spool()
+        self.inputs = list(graph.inputs)
         self.notes: list[str] = []
+        self._starts, self._labels = [0], list[str]()  # each batch's first sample, and its file
         short: Batch = {}
         for group in groups(data, graph.inputs):
             for batch in _batches(group, graph, keep_labels):
                 if short.keys() == batch.keys():
                     batch = {name: np.concatenate([short[name], batch[name]]) for name in batch}
-                short = self._store(batch)
+                short = self._store(batch, group.label)
         left = len(next(iter(short.values()))) if short else 0
         if not len(self):
             raise InputError(
@@ -54,13 +54,14 @@ class Samples:
     def digest(self) -> str:
         return self._spool.digest()
 
-    def split(self) -> tuple[list[int], list[int]]:
-        """The batches that may set scales, and those held out. One batch has to serve as both."""
-        order = list(range(len(self)))
-        random.Random(0).shuffle(order)  # Data is often sorted, or cycles through its classes.
-        most = max(_MOST_SAMPLES_FOR_SCALES // self.rows(self[0]), 1)
-        count = min((len(order) + 1) // 2, most)
-        return sorted(order[:count]), sorted(order[count:] or order)
+    def numbers(self, batches: Iterable[int]) -> list[int]:
+        """Return the places in the data, from 0, of these batches' samples."""
+        return [n for index in batches for n in range(*self._starts[index : index + 2])]
+
+    def name_of(self, number: int) -> str:
+        """Return a sample's place in the data, with its file where there are several."""
+        label = self._labels[bisect.bisect_right(self._starts, number) - 1]
+        return f"{number} (in {label})" if len(set(self._labels)) > 1 else str(number)
 
     def shapes(self, names: Mapping[str, str] | None = None) -> dict[str, tuple[int, ...]]:
         """Return the first batch's shapes. `names` maps another model's inputs to those here."""
@@ -76,11 +77,16 @@ class Samples:
     def _batch_size(self) -> int | None:
         return next((known.shape[0] for known in self._graph.inputs.values() if known.shape), None)
 
-    def _store(self, batch: Batch) -> Batch:
+    def _append(self, batch: Batch, label: str) -> None:
+        self._spool.append(batch)
+        self._starts.append(self._starts[-1] + self.rows(batch))
+        self._labels.append(label)
+
+    def _store(self, batch: Batch, label: str) -> Batch:
         """Store a full batch, and return the samples that wait for a fixed batch size to fill."""
         size, inputs = self._batch_size(), self._graph.inputs
         if all(_fits(batch[name].shape, known.shape) for name, known in inputs.items()):
-            self._spool.append(batch)
+            self._append(batch, label)
             return {}
         lengths = {len(array) if array.ndim else 0 for array in batch.values()}
         if not size or len(lengths) > 1:
@@ -91,7 +97,7 @@ class Samples:
             )
         if lengths.pop() < size:
             return batch
-        self._spool.append({name: array[:size] for name, array in batch.items()})
+        self._append({name: array[:size] for name, array in batch.items()}, label)
         return {name: array[size:] for name, array in batch.items()}
 
 

@@ -21,32 +21,31 @@ class EditingTerminal(Screen):
     """The terminal's reports of `accuracy`, `tune` and `quantize`."""
 
     def accuracy(self, result: AccuracyReport, floor: float | None) -> None:
+        self._warnings(result.warnings)
         self._line((result.model, "bold"))
         self._field("Against", words.reference(result.reference))
         if result.accuracy is not None:
             is_low = floor is not None and not result.accuracy >= floor
             self._field(
                 "Accuracy",
-                (f"{result.accuracy:.4f}", "bold red" if is_low else "bold"),
+                (
+                    words.bounded(result.accuracy, result.accuracy_low),
+                    "bold red" if is_low else "bold",
+                ),
                 f" by {result.metric or 'the worst part of the outputs'}, on "
                 f"{count(result.samples, 'sample')}",
                 f"; below --fail-under {floor:g}" if is_low else "",
             )
+            for label, text in words.task_fields(result.task):
+                self._field(label, text)
         for note in result.notes:
             self._field("Note", note)
         rows = [
-            [
-                words.part(found),
-                f"{found.accuracy:.4f}",
-                f"{found.worst:.4f}",
-                "" if found.top1 is None else f"{found.top1:.1%}",
-            ]
+            [words.part(found), f"{found.accuracy:.4f}", f"{found.worst:.4f}"]
             for found in sorted(result.outputs, key=lambda found: found.accuracy)
         ]
-        if rows:
-            header = ["Output", "Accuracy", "Worst sample", "" if result.top1 is None else "Top-1"]
-            self._table(header, self._first(rows, 6))
-            self._rest(rows, 6)
+        self._short_table(["Output", "Accuracy", "Worst sample"], rows)
+        self._short_table(words.CLASS_HEADER, words.class_rows(result.task))
         saves = f"and the time that it saves, estimated for {result.gpu}"
         self._losses(f"Pairs by the loss that each causes alone, {saves}", result.sensitivity, True)
         self._losses("Layers by the sum of their pairs' losses", result.layers, False)
@@ -65,15 +64,25 @@ class EditingTerminal(Screen):
         self.findings(result.findings, "Findings", 3)
 
     def _outcome(self, result: Tuning | Quantization) -> None:
-        for warning in result.warnings:
-            self._line(("Warning: ", "bold yellow"), warning)
+        self._warnings([warning for warning in result.warnings if warning != result._too_few])
         self._line((words.outcome(result), "bold"))
         self._evidence(result.evidence)
         self._field("Deploys", wording.deployment(result.deployment, result.after.kernels))
         for label, text in words.fields(result):
             self._field(label, text)
+        if result._too_few:  # It qualifies the figures, so it stands with them.
+            self._field("Warning", (result._too_few, "yellow"))
         columns = words.columns(result)
         self._table(["", *columns], wording.signal_rows(*columns.values()))
+
+    def _warnings(self, warnings: Sequence[str]) -> None:
+        for warning in warnings:
+            self._line(("Warning: ", "bold yellow"), warning)
+
+    def _short_table(self, header: list[str], rows: list[list[str]]) -> None:
+        if rows:
+            self._table(header, self._first(rows, 6))
+            self._rest(rows, 6)
 
     def _exemptions(self, title: str, groups: Sequence[Exemption]) -> None:
         if groups:
@@ -105,5 +114,6 @@ class EditingTerminal(Screen):
             saved = "unknown" if gain is None else f"{gain:.2g} ms" if gain else "no time"
             readers = listing(found.nodes, 2)
             what = f"{found.qdq[0]} -> {readers or 'an output'}" if are_pairs else readers
+            what += f" (alone costs {found.task_loss:.2g} of the task)" if found.task_loss else ""
             self._line((f"  {found.loss:>8.2g}", "bold"), f"{saved:>12}  {what}")
         self._rest(losses, 5)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from trtregions.report import wording
 from trtregions.results.types import Quantization, Tuning
-from trtregions.text.phrases import count
+from trtregions.text.phrases import count, listing, rounded_down
 
 if TYPE_CHECKING:
-    from trtregions.accuracy.records import OutputAccuracy
+    from trtregions.accuracy.records import OutputAccuracy, TaskAgreement
     from trtregions.cost.records import Signals
     from trtregions.search.records import KeptEdit
 
@@ -20,6 +20,7 @@ _TIMINGS = {
     "same": "the tuned model is as fast as the FP16 model without Q/DQ",
     None: "measured, but there is no build of the FP16 model to compare with",
 }
+CLASS_HEADER = ["Class", "IoU", "At least", "Positions"]
 SKIP_REASONS = {
     "needs-calib": "they need the range of a tensor, which --calib data.npz would give",
     "no-range": "the calibration data leaves a tensor at zero or infinite, so it has no range",
@@ -52,13 +53,14 @@ def fields(result: Tuning | Quantization) -> list[tuple[str, str]]:
     found = [("Timing", _TIMINGS[result.fp16_verdict] if result.timed else _UNTIMED)]
     if close := result.closeness:
         text = (
-            f"{close.to_float_after:.4f}, from {close.to_float_before:.4f} (limit "
-            f"{close.least_accuracy:.4f}), against {reference(result.reference)} on "
-            f"{count(close.samples or 0, 'held-out sample')}"
+            f"{bounded(close.to_float_after, result.accuracy_low)}, from "
+            f"{close.to_float_before:.4f} (limit {close.least_accuracy:.4f}), against "
+            f"{reference(result.reference)} on {count(close.samples or 0, 'test sample')}"
         )
-        found.append(("Accuracy", text))
-        if close.top1_after is not None:
-            found.append(("Top-1", f"{close.top1_after:.1%} agree, from {close.top1_before:.1%}"))
+        found += [
+            ("Accuracy", text),
+            *task_fields(result.task, result.min_agreement, result.task_before),
+        ]
     return found
 
 
@@ -66,15 +68,56 @@ def _quantization_fields(result: Quantization) -> list[tuple[str, str]]:
     found = []
     if result.accuracy is not None:
         text = (
-            f"{result.accuracy:.4f} (floor {result.min_accuracy:g}) against {result.model}, on "
-            f"{count(result.samples or 0, 'held-out sample')}"
+            f"{bounded(result.accuracy, result.accuracy_low)} against {result.model}, on "
+            f"{count(result.samples or 0, 'test sample')} (floor {result.min_accuracy:g})"
         )
-        top1 = "" if result.top1 is None else f"; top-1 agrees on {result.top1:.1%}"
-        found.append(("Accuracy", text + top1))
+        found += [("Accuracy", text), *task_fields(result.task, result.min_agreement)]
     if result.reason:
         found.append(("Time", result.reason))
     notes = result.estimate.notes if result.estimate and not result.timed else ()
     return found + [("Note", note) for note in notes]
+
+
+def bounded(value: float, low: float | None, spec: str = ".4f") -> str:
+    """Return a figure with its lower bound."""
+    return f"{value:{spec}}" + (
+        "" if low is None else f" (95% sure: at least {rounded_down(low, spec)})"
+    )
+
+
+def task_fields(
+    task: TaskAgreement | None, floor: float | None = None, before: TaskAgreement | None = None
+) -> list[tuple[str, str]]:
+    """Return what the outputs were taken for, and the task's figure, as labels and texts."""
+    if not task:
+        return [("Task", "none; the outputs are judged as plain values. --task names one.")]
+    label, unit, spec = wording.TASK_FIGURES[task.kind]
+    text = bounded(task.agreement, task.low, spec)
+    text += f", from {before.agreement:{spec}}" if before else ""
+    text += f", over {count(task.count, unit)}"
+    text += "" if task.worst_class is None else f" of class {task.worst_class}"
+    text += f", the worst of {len(task.classes)}" if task.classes[1:] else ""
+    text += f" (floor {floor:g})" if floor else ""
+    if task.kl is not None:
+        text += f"; KL divergence {task.kl:.3g}"
+        text += "" if task.kl_high is None else f" (at most {task.kl_high:.3g})"
+    if task.kept is not None:
+        text += f"; {task.kept:.1%} are kept"
+        text += "" if task.score_drift is None else f", and scores move by {task.score_drift:.2g}"
+    return [("Task", f"{task.kind} in {listing(task.outputs, 3)}: {task.reason}"), (label, text)]
+
+
+def class_rows(task: TaskAgreement | None) -> list[list[str]]:
+    """Return a row for each class of a mask: its name, IoU, bound and positions."""
+    return [
+        [
+            f"{each.output} {each.index}{'' if each.is_judged else ' (a speck; not judged)'}",
+            f"{each.iou:.3f}",
+            "" if each.low is None else rounded_down(each.low, ".3f"),
+            f"{each.count:,}",
+        ]
+        for each in (task.classes if task else ())
+    ]
 
 
 def columns(result: Tuning | Quantization) -> dict[str, Signals]:

@@ -27,7 +27,7 @@ from trtregions.results.types import (
     Tuning,
     Validation,
 )
-from trtregions.text.phrases import count, listing
+from trtregions.text.phrases import count, listing, rounded_down
 
 Page = dict[str, Any]
 Figure = tuple[str, str, str]  # a value, its label, and "measured", "estimated" or ""
@@ -119,7 +119,7 @@ def _comparison(result: Comparison) -> Page:
     notes += wording.compiler_notes(result.deployment) * (result.verdict != "same")
     if result.evidence_b.file:
         notes.insert(0, f"B: {wording.evidence(result.evidence_b)}.")
-    rows = wording.signal_rows(a, b) + wording.accuracy_rows(result.accuracy, result.top1)
+    rows = wording.signal_rows(a, b) + wording.accuracy_rows(result)
     return {
         **_header(wording.VERDICTS[result.verdict], result.evidence, notes),
         "lead": visible(result.reason),
@@ -139,7 +139,7 @@ def _editing(result: Tuning | Quantization) -> Page:
         ("Before", "After") if isinstance(result, Tuning) else ("FP16", result.precision.upper())
     )
     figures = [f for label, signals in columns.items() for f in _time_of(signals, label)]
-    figures += [(f"{result.accuracy:.4f}", "accuracy", "")] if result.accuracy is not None else []
+    figures += _accuracy_figures(result)
     exempt = (*result.float_layers, *result.fp32_nodes) if isinstance(result, Quantization) else ()
     sides = (
         _two_sides(picture.before, picture.after, labels)
@@ -204,25 +204,41 @@ def _accuracy(result: AccuracyReport) -> Page:
         }
 
     worst = [i for found in result.sensitivity[:_LOSSES_IN_VIEW] for i in ids(found.nodes)]
-    figures = [(f"{result.accuracy:.4f}", "accuracy", "")]
-    figures += [(f"{result.top1:.1%}", "top-1 agreement", "")] if result.top1 is not None else []
+    classes = editing_words.class_rows(result.task)
     notes = [
         f"Against {editing_words.reference(result.reference)}, on "
         f"{count(result.samples, 'sample')}, by {result.metric or 'the worst output part'}.",
+        *(f"{label}: {text}" for label, text in editing_words.task_fields(result.task)),
         f"Kernels are predicted for classic TensorRT, and times estimated for {result.gpu}.",
     ]
     return {
         "title": visible(result.model),
         "notes": list(map(visible, (*notes, *result.notes))),
-        "figures": figures,
+        "warnings": list(map(visible, result.warnings)),
+        "figures": _accuracy_figures(result),
         "signals": [["Output", "Mean", "Worst"]]
         + [
             [visible(editing_words.part(o)), f"{o.accuracy:.4f}", f"{o.worst:.4f}"]
             for o in sorted(result.outputs, key=lambda found: found.accuracy)
-        ],
+        ]
+        + [[visible(f"IoU of {name}"), iou, ""] for name, iou, *_ in classes],
         "panes": [pane(result._attribution, result.findings, notable=worst)],
         "losses": list(map(card, result.sensitivity)),
     }
+
+
+def _accuracy_figures(result: AccuracyReport | Tuning | Quantization) -> list[Figure]:
+    def figure(value: float, low: float | None, label: str, spec: str) -> Figure:
+        bound = "" if low is None else f", at least {rounded_down(low, spec)}"
+        return f"{value:{spec}}", label + bound, ""
+
+    if result.accuracy is None:
+        return []
+    figures = [figure(result.accuracy, result.accuracy_low, "accuracy", ".4f")]
+    if task := result.task:
+        label, _, spec = wording.TASK_FIGURES[task.kind]
+        figures.append(figure(task.agreement, task.low, label, spec))
+    return figures
 
 
 def _two_sides(a: Attribution, b: Attribution, labels: tuple[str, str]) -> Page:

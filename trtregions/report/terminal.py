@@ -178,7 +178,7 @@ class Terminal(Screen):
         for note in wording.compiler_notes(result.deployment) * (result.verdict != "same"):
             self._field("Note", note)
         rows = wording.signal_rows(result.signals["a"], result.signals["b"])
-        self._table(["", "A", "B"], rows + wording.accuracy_rows(result.accuracy, result.top1))
+        self._table(["", "A", "B"], rows + wording.accuracy_rows(result))
         if result.precisions:
             self._heading(f"Precision changes ({len(result.precisions)})")
             for change in self._first(result.precisions, 4):

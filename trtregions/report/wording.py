@@ -10,16 +10,23 @@ from typing import TYPE_CHECKING
 from trtregions.qdq.formats import INT8
 from trtregions.targets import facts
 from trtregions.targets.target import Target
-from trtregions.text.phrases import count, listing
+from trtregions.text.phrases import count, listing, rounded_down
 
 if TYPE_CHECKING:
     from trtregions.cost.records import Signals, Time
     from trtregions.engine.records import Deployment, Evidence, Latency, TensorInfo
     from trtregions.findings.records import Finding
     from trtregions.match.records import Mismatch
-    from trtregions.results.types import Validation
+    from trtregions.results.types import Comparison, Validation
 
 _CONTROL = "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+# Each task's figure: its label, what it counts, and how it is written
+TASK_FIGURES = {
+    "classes": ("Top-1", "sample", ".1%"),
+    "tokens": ("Top-1", "token", ".1%"),
+    "masks": ("IoU", "position", ".3f"),
+    "detections": ("Box F1", "object", ".3f"),
+}
 VERDICTS = {
     "a": "A is better",
     "b": "B is better",
@@ -176,9 +183,20 @@ def signal_rows(*columns: Signals) -> list[list[str]]:
     return rows
 
 
-def accuracy_rows(
-    accuracy: Mapping[str, float] | None, top1: Mapping[str, float] | None
-) -> list[list[str]]:
-    """Return the table rows for accuracy and top-1 agreement, where they were measured."""
-    rows = [["Accuracy", *(f"{value:.4f}" for value in accuracy.values())]] if accuracy else []
-    return rows + ([["Top-1 agreement", *(f"{v:.1%}" for v in top1.values())]] if top1 else [])
+def accuracy_rows(result: Comparison) -> list[list[str]]:
+    """Return the table rows for accuracy and the task's figure, where they were measured."""
+    if not result.accuracy or not result.accuracy_low:
+        return []
+    figures = [
+        ("Accuracy", ".4f", list(result.accuracy.values()), list(result.accuracy_low.values()))
+    ]
+    if result.task:
+        sides = result.task.values()
+        label, _, spec = TASK_FIGURES[result.task["a"].kind]
+        figures.append((label, spec, [s.agreement for s in sides], [s.low for s in sides]))
+    rows = []
+    for label, spec, values, lows in figures:
+        rows.append([label, *(f"{value:{spec}}" for value in values)])
+        bounds = [rounded_down(low, spec) for low in lows if low is not None]
+        rows += [["  at least", *bounds]] if len(bounds) == len(values) else []
+    return rows

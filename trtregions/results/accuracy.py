@@ -5,13 +5,17 @@ from collections.abc import Sequence
 from trtregions.accuracy import faults
 from trtregions.accuracy.diagnosis import pair_sites
 from trtregions.accuracy.evaluator import Evaluator, reference_for
-from trtregions.accuracy.metric import Metric, UserMetric
+from trtregions.accuracy.options import MeasureOptions
+from trtregions.accuracy.overflow import OverflowScout
 from trtregions.accuracy.records import Sensitivity
 from trtregions.accuracy.sensitivity import Loss, ranked_losses, telling_batches
 from trtregions.accuracy.simulator import Simulator
 from trtregions.cost.gains import Gains
+from trtregions.data.outliers import outlier_warnings
 from trtregions.data.samples import Samples
 from trtregions.data.sources import Data
+from trtregions.data.split import unsplit
+from trtregions.engine.deployment import half_types
 from trtregions.engine.progress import Progress
 from trtregions.errors import InputError
 from trtregions.findings.sites import group_sites
@@ -25,28 +29,29 @@ from trtregions.plan.hidden_activations import restore_activations
 from trtregions.plan.lift import lift
 from trtregions.plan.plan import Plan
 from trtregions.predict.deployed import predicted
+from trtregions.results.comparison import Accuracies
+from trtregions.results.tasks import describe_outputs, describe_task, sample_warnings, task_warnings
 from trtregions.results.types import AccuracyReport
 from trtregions.targets.target import Target
-
-_BATCHES_FOR_OVERFLOW = 16
 
 
 def accuracy_report(
     graph: Graph,
     data: Data,
     reference: Graph | None,
-    metric: Metric | None,
+    options: MeasureOptions,
     target: Target,
     say: Progress,
 ) -> AccuracyReport:
     """Score a model on all the data, and rank its pairs by the loss that each causes."""
     label = reference.label if reference else None
-    samples, plan, own_metric = _opened(graph, data, metric)
+    samples, plan = _opened(graph, data, options)
+    every, scout = unsplit(samples), OverflowScout()
     try:
         say("running the float model")
-        outputs, plan, notes = reference_for(plan, reference, samples, own_metric)
+        outputs, plan, notes = reference_for(plan, reference, samples, every, options)
         say("running the model")
-        scores = Evaluator(samples, outputs).score(plan, range(len(samples)))
+        scores = outputs.score(Simulator(plan), every.search, scout.watcher)
     except faults.NotFiniteError as error:
         if error.model is not plan.model:
             raise
@@ -55,13 +60,12 @@ def accuracy_report(
             graph.label, label, None, None, None, 0, [], [], [], error.findings, None, remarks
         )
     say("trying each pair")
-    batches = telling_batches(scores)
-    losses = ranked_losses(plan, outputs, samples, batches)
+    watched = scores.task.damaged_groups if scores.task and not scores.metric else []
+    losses = ranked_losses(plan, outputs, telling_batches(scores, watched), watched)
     engine = predicted(plan.model.flat_source, target)
-    gains = Gains(engine)
-    seen = faults.extremes(Simulator.exact(plan), samples, batches[:_BATCHES_FOR_OVERFLOW])
+    gains, task = Gains(engine), describe_task(outputs, scores)
     sites = [
-        *faults.overflows(plan.graph, seen, target.allows_fp16),
+        *scout.sites(plan, samples, target.allows_fp16 or not half_types(graph)),
         *pair_sites(plan, samples, losses, gains.is_needed),
     ]
     return AccuracyReport(
@@ -69,22 +73,25 @@ def accuracy_report(
         reference=label,
         accuracy=scores.accuracy,
         top1=scores.agreement,
-        metric=own_metric.name if own_metric else None,
+        metric=outputs.metric.name if outputs.metric else None,
         samples=len(scores.by_part),
-        outputs=outputs.describe(scores),
-        sensitivity=[_of_pairs(plan.model, loss, gains) for loss in losses],
-        layers=_of_layers(plan.model, losses, gains),
+        outputs=describe_outputs(outputs, scores),
+        sensitivity=[_of_pairs(plan.model, loss, gains, bool(watched)) for loss in losses],
+        layers=_of_layers(plan.model, losses, gains, bool(watched)),
         findings=group_sites(sites, None),
         gpu=target.likely_gpu.name,
         notes=tuple(notes),
+        accuracy_low=scores.accuracy_low,
+        task=task,
+        warnings=(*task_warnings(task), *sample_warnings(outputs, scores)),
         _attribution=engine,
     )
 
 
 def accuracy_of_both(
-    a: Graph, b: Graph | None, data: Data, reference: Graph | None, metric: Metric | None
-) -> tuple[dict[str, float], dict[str, float] | None, list[str]]:
-    """Return two models' accuracy, their top-1 agreement, and notes.
+    a: Graph, b: Graph | None, data: Data, reference: Graph | None, options: MeasureOptions
+) -> Accuracies:
+    """Measure two models against one reference.
 
     Without `b`, it is `a` in FP16. Without `reference`, that is whichever of the two has no Q/DQ,
     or else `a` without its own.
@@ -93,35 +100,41 @@ def accuracy_of_both(
         raise InputError("With --data, A and B need the same names for their inputs and outputs.")
     floats = (g for g in (a, b) if g and not any(node.op in ops.QDQ for node in g.nodes))
     reference = reference or next(floats, None)
-    samples, first, own_metric = _opened(a, data, metric)
+    samples, first = _opened(a, data, options)
     second = lift(b) if b else with_fp16(first.only([]), {})
-    outputs, _, notes = reference_for(first, reference, samples, own_metric)
-    evaluator, batches = Evaluator(samples, outputs), range(len(samples))
-    scores = {"a": evaluator.score(first, batches), "b": evaluator.score(second, batches)}
+    outputs, _, notes = reference_for(first, reference, samples, unsplit(samples), options)
+    scores = dict(zip("ab", map(Evaluator(outputs).score, (first, second)), strict=True))
     top1 = {side: found for side, own in scores.items() if (found := own.agreement) is not None}
+    tasks = {side: task for side, own in scores.items() if (task := describe_task(outputs, own))}
     against = reference.label if reference else "A without its Q/DQ"
     notes = [f"Accuracy is against {against}, and has no part in the verdict.", *notes]
-    return {side: own.accuracy for side, own in scores.items()}, top1 or None, notes
+    return Accuracies(
+        {side: own.accuracy for side, own in scores.items()},
+        {side: own.accuracy_low for side, own in scores.items()},
+        top1 or None,
+        tasks if len(tasks) == len(scores) else None,
+        [*notes, *outlier_warnings(samples)],
+    )
 
 
-def _opened(
-    graph: Graph, data: Data, metric: Metric | None
-) -> tuple[Samples, Plan, UserMetric | None]:
-    own_metric = None if metric is None else UserMetric(metric)
-    samples = Samples(data, graph, bool(own_metric and own_metric.takes_data))
+def _opened(graph: Graph, data: Data, options: MeasureOptions) -> tuple[Samples, Plan]:
+    samples = options.read(data, graph)
     sized = without_functions(graph).with_input_shapes(samples.shapes())
-    return samples, lift(restore_activations(sized)[0]), own_metric
+    return samples, lift(restore_activations(sized)[0])
 
 
-def _of_pairs(model: FloatModel, loss: Loss, gains: Gains) -> Sensitivity:
+def _of_pairs(model: FloatModel, loss: Loss, gains: Gains, has_task: bool) -> Sensitivity:
     sites = [model.sites[each.site] for each in loss.quantizers]
     readers = (node.name for site in sites for node in site.readers(model.flat_source))
     served = (node for site in sites for node in gains.serves(site))
     qdq = tuple(node.name for site in sites for node in site.nodes)
-    return Sensitivity(tuple(dict.fromkeys(readers)), qdq, loss.loss, gains.saved_ms(served))
+    names, task_loss = tuple(dict.fromkeys(readers)), loss.task_loss if has_task else None
+    return Sensitivity(names, qdq, loss.loss, gains.saved_ms(served), task_loss)
 
 
-def _of_layers(model: FloatModel, losses: Sequence[Loss], gains: Gains) -> list[Sensitivity]:
+def _of_layers(
+    model: FloatModel, losses: Sequence[Loss], gains: Gains, has_task: bool
+) -> list[Sensitivity]:
     """Return each layer's loss, which is the sum of its operands' pairs."""
     found: dict[str, tuple[Node, list[Loss]]] = {}
     for loss in (loss for loss in losses if len(loss.quantizers) == 1):
@@ -132,5 +145,6 @@ def _of_layers(model: FloatModel, losses: Sequence[Loss], gains: Gains) -> list[
         sites = [model.sites[loss.quantizers[0].site] for loss in own]
         qdq = tuple(node.name for site in sites for node in site.nodes)
         saved_ms = gains.saved_ms([layer] if layer in gains.serves(sites[0]) else [])
-        layers.append(Sensitivity((name,), qdq, sum(loss.loss for loss in own), saved_ms))
-    return sorted(layers, key=lambda layer: -layer.loss)
+        task_loss = max(loss.task_loss for loss in own) if has_task else None
+        layers.append(Sensitivity((name,), qdq, sum(x.loss for x in own), saved_ms, task_loss))
+    return sorted(layers, key=lambda layer: (-(layer.task_loss or 0), -layer.loss))

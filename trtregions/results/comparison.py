@@ -2,7 +2,9 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from trtregions.accuracy.records import TaskAgreement
 from trtregions.cost.difference import difference
 from trtregions.cost.totals import Costs
 from trtregions.match.attribution import Attribution
@@ -10,18 +12,27 @@ from trtregions.results.descriptions import describe_deployment, describe_kernel
 from trtregions.results.types import Comparison
 
 
+class Accuracies(NamedTuple):
+    """Two models' accuracy, each figure keyed "a" and "b"."""
+
+    accuracy: Mapping[str, float]
+    low: Mapping[str, float | None]
+    top1: Mapping[str, float] | None
+    task: Mapping[str, TaskAgreement] | None
+    notes: Sequence[str]
+
+
 def comparison_of(
     sides: Sequence[Attribution],
     names: tuple[str, str],
-    accuracy: Mapping[str, float] | None,
-    top1: Mapping[str, float] | None,
+    measured: Accuracies | None,
     notes: Sequence[str],
 ) -> Comparison:
     """Rank two engines. `names` are what the sentence about their estimates calls them."""
     first, second = (side.graph for side in sides)
     costs = Costs.of(sides[0]), Costs.of(sides[1])
     found = difference(sides[0], sides[1], names)
-    evidence = sides[0].engine.evidence
+    evidence, notes = sides[0].engine.evidence, [*notes, *(measured.notes if measured else ())]
     return Comparison(
         a=first.label,
         b=second.label,
@@ -36,7 +47,9 @@ def comparison_of(
         basis=found.verdict.basis,
         estimate=found.estimate,
         deployment=describe_deployment(sides[0]),
-        accuracy=accuracy,
-        top1=top1,
+        accuracy=measured.accuracy if measured else None,
+        top1=measured.top1 if measured else None,
+        accuracy_low=measured.low if measured else None,
+        task=measured.task if measured else None,
         _sides=sides,
     )

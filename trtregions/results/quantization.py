@@ -16,6 +16,7 @@ from trtregions.plan.plan import Reason
 from trtregions.qdq.formats import WRITABLE
 from trtregions.results.descriptions import describe_deployment
 from trtregions.results.search_picture import SearchPicture
+from trtregions.results.tested import describe_test
 from trtregions.results.types import Quantization
 from trtregions.search.builds import Built
 from trtregions.search.context import Context
@@ -30,15 +31,18 @@ _ONLY_FP16 = Reason("precision", "--precision fp16 quantizes nothing.")
 
 def quantization_result(quantized: Quantized, precision: str, output: Path) -> Quantization:
     """Compare the model that a search ended with to its FP16 version."""
-    _, best, scores, _, context = quantized.outcome
+    _, best, _, _, context = quantized.outcome
     judge, history, engine, name = context.judge, context.history, best.engine, precision.upper()
     is_quantized, after = precision in WRITABLE, best.signals()
     found = difference(engine, quantized.fp16, (name, "FP16")) if quantized.fp16 else None
-    floor = judge.floor.accuracy if judge and judge.floor else None
+    floor, tested = judge.min_accuracy if judge else None, describe_test(quantized.test, judge)
     float_layers = _float_layers(best, _UNEXPLAINED if is_quantized else _ONLY_FP16)
     fp32_nodes = ((best.plan.model.node(k).name, why) for k, why in best.plan.fp32_reasons.items())
     points = [Point.of("FP16", quantized.fp16, quantized.fp16_scores)] if quantized.fp16 else []
-    points += [*history.points, Point.of(name, engine, scores)]
+    points += [
+        *history.points,
+        Point.of(name, engine, quantized.test.scores if quantized.test else None),
+    ]
     evidence = engine.engine.evidence
     return Quantization(
         model=best.plan.graph.label,
@@ -50,9 +54,9 @@ def quantization_result(quantized: Quantized, precision: str, output: Path) -> Q
         deployment=describe_deployment(engine),
         timed=context.builds.options.time,
         builds=context.builds.made,
-        accuracy=scores.accuracy if scores else None,
-        top1=scores.agreement if scores else None,
-        samples=len(scores.by_part) if scores else None,
+        accuracy=tested.accuracy,
+        top1=tested.top1,
+        samples=tested.samples,
         min_accuracy=floor,
         float_nodes=[node for group in float_layers for node in group.nodes],
         float_layers=float_layers,
@@ -66,9 +70,16 @@ def quantization_result(quantized: Quantized, precision: str, output: Path) -> Q
         skipped=history.skipped,
         findings=group_sites(placement_sites(engine), Costs.of(engine)),
         warnings=(
+            *tested.warnings,
             *(_speed_warnings(after, found) if is_quantized else ()),
             *_cautions(best, context),
+            *filter(None, [tested.too_few]),
         ),
+        accuracy_low=tested.low,
+        task=tested.task,
+        min_agreement=tested.min_agreement,
+        samples_needed=tested.samples_needed,
+        _too_few=tested.too_few,
         _picture=SearchPicture(quantized.fp16, engine, points, floor),
     )
 
@@ -110,8 +121,6 @@ def _cautions(built: Built, context: Context) -> list[str]:
     found, target = [], context.builds.target
     if not context.judge:
         found.append("Accuracy was not checked, and neither were overflows of FP16. Give --calib.")
-    elif len(context.judge.evaluator.samples) == 1:
-        found.append("The data is one batch, so no sample was held out. Give more.")
     if built.plan.fp32_reasons and target.compiler == "tensorrt" and target.ask(facts.HALF_SCALES):
         found.append(
             "Some nodes have to stay in FP32. Build with --stronglyTyped: --fp16 and --best let "

@@ -1,13 +1,15 @@
 """Assembles the result of `tune`."""
 
-import dataclasses
+from dataclasses import replace
 from pathlib import Path
 
-from trtregions.accuracy.reference import Scores
+from trtregions.accuracy.scores import Scores
 from trtregions.cost import ranking
 from trtregions.graph import ops
 from trtregions.results.descriptions import describe_deployment
 from trtregions.results.search_picture import SearchPicture
+from trtregions.results.tasks import describe_task, task_warnings
+from trtregions.results.tested import describe_test
 from trtregions.results.types import Tuning
 from trtregions.search.from_quantized import Tuned
 from trtregions.search.history import Point
@@ -26,13 +28,21 @@ def tuning_result(tuned: Tuned, output: Path) -> Tuning:
     before, after, notes = first.signals(), best.signals(), list(history.notes)
     if not any(node.op in ops.QDQ for node in first.plan.model.flat_source.nodes):
         notes.append("The model has no Q/DQ to tune. `trtregions quantize` adds them.")
-    closeness, warnings, points = None, [_UNCHECKED], []
-    if judge and scores:
-        closeness, warnings = _closeness(judge, scores, tuned), _accuracy_warnings(judge, scores)
+    tested = describe_test(tuned.test, judge)
+    closeness, task_before, warnings, points = None, None, [_UNCHECKED], []
+    if judge and scores and tuned.test and (old := tuned.test_before):
+        reference, new = judge.evaluator.reference, tuned.test.scores
+        closeness = _closeness(replace(judge, before=old, start=new), tuned)
+        task_before = describe_task(reference, old, tuned.test.is_held_out)
+        warnings = [*tested.warnings, *_accuracy_warnings(judge, scores, old, new)]
+        warnings += task_warnings(tested.task) if not judge.floor and not new.metric else []
         label = "Repaired" if tuned.was_repaired else "Before"
-        points = [Point.of(label, first.engine, tuned.first_scores), *history.points]
+        points = [
+            Point.of(label, first.engine, tuned.first_scores if tuned.was_repaired else old),
+            *history.points,
+        ]
         points += [Point.of("FP16", fp16.engine, None)] if fp16 else []
-        points.append(Point.of("After", best.engine, scores))
+        points.append(Point.of("After", best.engine, new))
     if tuned.overruled:
         names = listing(list(dict.fromkeys(tuned.overruled)), 3)
         warnings.append(f"TensorRT cannot build {names} unrepaired, so --keep did not hold.")
@@ -42,7 +52,7 @@ def tuning_result(tuned: Tuned, output: Path) -> Tuning:
     return Tuning(
         model=source.label,
         output=str(output),
-        evidence=dataclasses.replace(evidence, cached=False, notes=(*evidence.notes, *notes)),
+        evidence=replace(evidence, cached=False, notes=(*evidence.notes, *notes)),
         timed=context.builds.options.time,
         builds=context.builds.made,
         edits=history.kept,
@@ -55,47 +65,58 @@ def tuning_result(tuned: Tuned, output: Path) -> Tuning:
         similarity=tuned.similarity,
         closeness=closeness,
         deployment=describe_deployment(best.engine),
-        accuracy=scores.accuracy if scores else None,
+        accuracy=tested.accuracy,
         reference=tuned.reference,
-        warnings=tuple(warnings),
+        task_before=task_before,
+        warnings=(*warnings, *filter(None, [tested.too_few])),
+        accuracy_low=tested.low,
+        task=tested.task,
+        min_agreement=tested.min_agreement,
+        samples_needed=tested.samples_needed,
+        _too_few=tested.too_few,
         _picture=SearchPicture(
             first.engine, best.engine, points, judge.least_accuracy if judge else None
         ),
     )
 
 
-def _closeness(judge: Judge, final: Scores, tuned: Tuned) -> Closeness:
-    assert judge.before and tuned.similarity is not None
+def _closeness(judge: Judge, tuned: Tuned) -> Closeness:
+    """Describe a judge whose `before` and `start` are the two models' test scores."""
+    before, final = judge.before, judge.start
+    assert before and final and tuned.similarity is not None
     return Closeness(
         limit=judge.least_accuracy if judge.min_similarity is None else judge.min_similarity,
         to_original=tuned.similarity,
-        to_float_before=judge.before.accuracy,
+        to_float_before=before.accuracy,
         to_float_after=final.accuracy,
-        top1_before=judge.before.agreement,
+        top1_before=before.agreement,
         top1_after=final.agreement,
         samples=len(final.by_part),
         least_accuracy=judge.least_accuracy,
     )
 
 
-def _accuracy_warnings(judge: Judge, final: Scores) -> list[str]:
-    before, found = judge.before, []
-    assert before
+def _accuracy_warnings(judge: Judge, searched: Scores, before: Scores, final: Scores) -> list[str]:
+    """Explain a loss. `searched` is on the search's samples, and the others on the test samples."""
+    assert judge.before
     change = f"from {before.accuracy:.4f} to {final.accuracy:.4f}"
     if before.agreement is not None:
         change += f", and top-1 agreement from {before.agreement:.1%} to {final.agreement:.1%}"
-    if judge.floor and is_worse(final, before):
-        found.append(f"Accuracy went {change}, as --min-accuracy {judge.floor.accuracy:g} allows.")
-    elif is_worse(final, before):
-        found.append(
-            f"The repairs that TensorRT needs cost accuracy that new scales did not win back: it "
-            f"went {change}. --min-accuracy returns layers to float until a floor is met."
-        )
-    elif not judge.floor and final.metric is None and final.accuracy < _DAMAGED:
-        found.append(
+    if not is_worse(final, before):
+        if judge.floor or final.metric or final.accuracy >= _DAMAGED:
+            return []
+        return [
             f"The model is far from its float version, at an accuracy of {final.accuracy:.4f}. "
             "`trtregions accuracy` names the cause, and --min-accuracy mends what Q/DQ has cost."
-        )
-    if len(judge.evaluator.samples) == 1:
-        found.append("The data is one batch, so no sample was held out. Give more.")
-    return found
+        ]
+    if judge.min_accuracy is not None:
+        return [f"Accuracy went {change}, as --min-accuracy {judge.min_accuracy:g} allows."]
+    if is_worse(searched, judge.before):
+        return [
+            f"The repairs that TensorRT needs cost accuracy that new scales did not win back: it "
+            f"went {change}. --min-accuracy returns layers to float until a floor is met."
+        ]
+    return [
+        f"On the test samples accuracy went {change}, though it held on those that the search "
+        "used. Give more data before you ship."
+    ]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from trtregions.accuracy.records import OutputAccuracy, Sensitivity
+from trtregions.accuracy.records import OutputAccuracy, Sensitivity, TaskAgreement
 from trtregions.cost.records import (
     Estimate,
     KernelDetails,
@@ -132,6 +132,9 @@ class AccuracyReport(Result):
     findings: Sequence[Finding]
     gpu: str | None  # that the gains are estimated for
     notes: tuple[str, ...]
+    accuracy_low: float | None = None  # the one-sided 95% bound; None from a single sample
+    task: TaskAgreement | None = None  # None where the outputs are plain values
+    warnings: tuple[str, ...] = ()
     _attribution: Attribution | None = field(default=None, repr=False, compare=False)
 
 
@@ -154,6 +157,8 @@ class Comparison(Result):
     deployment: Deployment
     accuracy: Mapping[str, float] | None  # keyed "a" and "b"; None without data
     top1: Mapping[str, float] | None
+    accuracy_low: Mapping[str, float | None] | None
+    task: Mapping[str, TaskAgreement] | None
     _sides: Sequence[Attribution] = field(repr=False, compare=False)
 
 
@@ -176,9 +181,15 @@ class Tuning(Result):
     similarity: float | None  # to the original, on the calibration data
     closeness: Closeness | None
     deployment: Deployment
-    accuracy: float | None  # against the reference, on the held-out samples
+    accuracy: float | None  # against the reference, on the test samples
     reference: str | None  # None for the model itself, without its Q/DQ
+    task_before: TaskAgreement | None
     warnings: tuple[str, ...]  # what to read before the model is shipped
+    accuracy_low: float | None  # the one-sided 95% bound on `accuracy`
+    task: TaskAgreement | None
+    min_agreement: float | None
+    samples_needed: int | None  # in all, where those given were too few to show a floor
+    _too_few: str | None = field(repr=False, compare=False)  # the warning that says so
     _picture: SearchPicture = field(repr=False, compare=False)
 
 
@@ -193,7 +204,7 @@ class Quantization(Result):
     deployment: Deployment
     timed: bool
     builds: int
-    accuracy: float | None  # against the input, on the held-out samples; None without data
+    accuracy: float | None  # against the input, on the test samples; None without data
     top1: float | None
     samples: int | None
     min_accuracy: float | None
@@ -209,6 +220,11 @@ class Quantization(Result):
     skipped: Sequence[SkippedEdit]
     findings: Sequence[Finding]  # that `validate` has on the result
     warnings: tuple[str, ...]  # what to read before the model is shipped
+    accuracy_low: float | None  # the one-sided 95% bound on `accuracy`
+    task: TaskAgreement | None
+    min_agreement: float | None
+    samples_needed: int | None  # in all, where those given were too few to show a floor
+    _too_few: str | None = field(repr=False, compare=False)  # the warning that says so
     _picture: SearchPicture = field(repr=False, compare=False)
 
 

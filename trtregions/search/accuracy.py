@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from trtregions.accuracy.reference import Scores
+from trtregions.accuracy.scores import Scores
 from trtregions.calibrate.calibration import Calibration, calibrate
 from trtregions.errors import AccuracyError, InputError
 from trtregions.plan.lower import Lowered
@@ -52,7 +52,7 @@ def restore_accuracy(
     built: Built, scores: Scores, judge: Judge, context: Context
 ) -> tuple[Built, Scores | None]:
     """Win back what a quantized model lacks of the floor, or what its repairs have cost."""
-    if judge.floor and not judge.floor.is_met(scores):
+    if judge.floor and judge.floor.missed(scores):
         plan, scores = remove_harmless_pairs(built, scores, judge, context)
         if judge.floor.gap(scores) <= 0:
             return _build_if_similar(plan, "the restored model", context), scores
@@ -97,7 +97,7 @@ def _with_channel_scales(plan: Plan, context: Context) -> Plan:
 def _build_if_similar(plan: Plan, what: str, context: Context) -> Built:
     if context.judge and not context.judge.is_similar(plan):
         raise AccuracyError(
-            "A model that reaches --min-accuracy is further from the original than "
+            "A model that reaches the floor is further from the original than "
             "--min-similarity allows, so none was written. Leave out --min-similarity."
         )
     return context.builds.build(plan, what)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.reference import Scores
+from trtregions.accuracy.scores import Scores
 from trtregions.engine.progress import Progress
 from trtregions.graph.node import Node
 from trtregions.plan.lower import Lowered

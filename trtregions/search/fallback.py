@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.reference import Scores
+from trtregions.accuracy.scores import Scores
+from trtregions.accuracy.tasks.tally import USUAL_FLOORS
 from trtregions.cost.gains import Gains
 from trtregions.errors import AccuracyError
 from trtregions.graph import ops
@@ -21,8 +22,8 @@ from trtregions.plan.lower import outline
 from trtregions.plan.plan import Plan, Reason
 from trtregions.predict.deployed import predicted
 from trtregions.search.context import Context
+from trtregions.search.floor import Floor
 from trtregions.search.history import FallbackTrial
-from trtregions.search.judge import Floor
 
 _MOST_SECOND_CHANCES = 4
 _LEAST_MS = 1e-6
@@ -37,13 +38,15 @@ class Unit:
     nodes: list[Node]
     follows: Node | None  # the 8-bit attention that cannot do without its pair
     loss: float = 0.0
+    task_cost: str | None = None  # in words, where it harms the task
     saved_ms: float = 0.0
 
     @property
     def reason(self) -> str:
         more = f", together with {len(self.nodes) - 1} more" if self.nodes[1:] else ""
+        cost = self.task_cost or f"{self.loss:.2g} of accuracy"
         return (
-            f"In 8 bits, {self.nodes[0].name} cost {self.loss:.2g} of accuracy{more}, "
+            f"In 8 bits, {self.nodes[0].name} cost {cost}{more}, "
             f"for {self.saved_ms:.2g} ms estimated."
         )
 
@@ -71,13 +74,13 @@ def meet_floor(plan: Plan, evaluator: Evaluator, floor: Floor, context: Context)
     best = Fallback(plan, evaluator.score(plan))
     if floor.gap(best.scores) > 0:
         context.say("trying each layer")
-        units = _ranked_units(plan, best.scores, evaluator, context)
+        units = _ranked_units(plan, best.scores, evaluator, floor, context)
         best = _FallbackSearch(best, units, evaluator, floor, context).run()
-    if not floor.is_met(best.scores):
+    if missed := floor.missed(best.scores):
         raise AccuracyError(
-            f"--min-accuracy {floor.accuracy:g} cannot be met: with every layer that may be edited "
-            f"in float, accuracy is {best.scores.accuracy:.6g}. No model was written. Check "
-            "that the reference is this model's float original, loosen --keep, or ask for less."
+            f"{missed.label} cannot be met: with every layer that may be edited in float, "
+            f"{missed.name} is {missed.figure.mean:.6g}. No model was written. Check that the "
+            "reference is this model's float original, loosen --keep, or ask for less."
         )
     return best
 
@@ -161,18 +164,25 @@ def _with_their_attention(every: Sequence[Unit], units: Sequence[Unit]) -> list[
     return [u for u in every if u in chosen or any(node.id in needed for node in u.nodes)]
 
 
-def _ranked_units(plan: Plan, scores: Scores, evaluator: Evaluator, context: Context) -> list[Unit]:
+def _ranked_units(
+    plan: Plan, scores: Scores, evaluator: Evaluator, floor: Floor, context: Context
+) -> list[Unit]:
     """Return the units, first those that lose the most accuracy for the time that they save."""
     units, lowered = _units(plan, context.protected), outline(plan)
     gains = Gains(predicted(lowered.graph, context.builds.target._replace(compiler="tensorrt")))
-    losses = evaluator.losses(plan, [unit.quantizers for unit in units], scores)
+    # Top-1 follows the built-in measure. A small class or a few objects need not.
+    has_rare_things = scores.task and scores.task.kind in USUAL_FLOORS
+    demands = floor.open_task_demands(scores) if has_rare_things else []
+    watched = sorted({demand.group for demand in demands if demand.group is not None})
+    losses = evaluator.losses(plan, [unit.quantizers for unit in units], scores, watched)
+    weight = max(map(floor.weight, demands), default=0.0)
     ranked = []
     for unit, found in zip(units, losses, strict=True):
         sites = filter(None, map(lowered.site_of, unit.quantizers))
         saved_ms = gains.saved_ms(node for site in sites for node in gains.serves(site))
-        ranked.append(
-            replace(unit, loss=max(found.loss, found.distortion), saved_ms=saved_ms or 0.0)
-        )
+        loss = max(found.loss, found.distortion, weight * found.task_loss)
+        cost = f"{found.task_loss:.2g} of {demands[0].name}" if found.task_loss else None
+        ranked.append(replace(unit, loss=loss, task_cost=cost, saved_ms=saved_ms or 0.0))
     return sorted(ranked, key=lambda unit: -unit.loss / max(unit.saved_ms, _LEAST_MS))
 
 

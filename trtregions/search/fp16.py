@@ -5,7 +5,7 @@ from collections.abc import Callable, Container
 
 from trtregions.accuracy import faults
 from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.reference import Scores
+from trtregions.accuracy.scores import Scores
 from trtregions.accuracy.simulator import Simulator
 from trtregions.errors import AccuracyError, InputError
 from trtregions.findings.attention import unfused_attention
@@ -18,8 +18,9 @@ from trtregions.plan.preparation import with_opset
 from trtregions.qdq.formats import FIRST_OPSET_WITH_HALF_SCALES
 from trtregions.search.builds import Built
 from trtregions.search.context import Context
+from trtregions.search.floor import Floor
 from trtregions.search.fp32_nodes import REASONS, needs_fp32
-from trtregions.search.judge import Floor, speed_verdict
+from trtregions.search.judge import speed_verdict
 from trtregions.search.records import Effect, KeptEdit, SkippedEdit
 from trtregions.targets import facts
 
@@ -50,7 +51,7 @@ def convert_float_model(
     def is_fine(trial: Plan) -> bool:
         context.say("finding what FP16 breaks")
         found = evaluator.score_if_finite(trial)
-        return bool(found and floor.is_met(found) and floor.gap(found) <= allowed)
+        return bool(found and not floor.missed(found) and floor.gap(found) <= allowed)
 
     half = _narrowed_by_halving(plan, dict(half.fp32_reasons), is_fine)
     return half, _meeting(floor, evaluator.score(half))
@@ -92,11 +93,9 @@ def convert_remainder(base: Built, context: Context) -> Built:
 
 def _in_fp16(plan: Plan, evaluator: Evaluator | None, protected: Container[str]) -> Plan:
     """Convert all but the nodes whose kind or values need FP32."""
-    seen = (
-        faults.extremes(Simulator.exact(plan), evaluator.samples, evaluator.fit)
-        if evaluator
-        else {}
-    )
+    seen = {}
+    if evaluator:  # Test samples count too: one overflow is a fault, and no matter of chance.
+        seen = faults.extremes(Simulator.exact(plan), evaluator.samples, evaluator.split.all)
     return with_fp16(plan, needs_fp32(plan, seen, protected))
 
 
@@ -109,10 +108,10 @@ def _is_mixed_already(graph: Graph) -> bool:
 
 
 def _meeting(floor: Floor, scores: Scores) -> Scores:
-    if not floor.is_met(scores):
+    if missed := floor.missed(scores):
         raise AccuracyError(
-            f"--min-accuracy {floor.accuracy:g} cannot be met: before anything is quantized, "
-            f"accuracy is {scores.accuracy:.6g}. No model was written. Ask for less. If the "
+            f"{missed.label} cannot be met: before anything is quantized, {missed.name} is "
+            f"{missed.figure.mean:.6g}. No model was written. Ask for less. If the "
             "model is FP16 already, it may overflow: start from its FP32 export."
         )
     return scores

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from trtregions.accuracy.reference import Scores
+from trtregions.accuracy.scores import Scores
 from trtregions.calibrate.cache import ranges_for, read_ranges
 from trtregions.engine.deployment import target_for
 from trtregions.engine.input_shapes import shape_ranges, sized
@@ -24,8 +24,10 @@ from trtregions.qdq.formats import (
     Format,
 )
 from trtregions.search.context import Context
+from trtregions.search.final_test import FinalTest
+from trtregions.search.floor import USUAL_ACCURACY, Floor
 from trtregions.search.fp16 import convert_float_model
-from trtregions.search.judge import Floor, Judge
+from trtregions.search.judge import Judge
 from trtregions.search.placement import Placement
 from trtregions.search.request import Request
 from trtregions.search.search import Outcome, Start
@@ -33,13 +35,12 @@ from trtregions.search.session import open_session
 from trtregions.targets import facts
 from trtregions.targets.target import Target
 
-_DEFAULT_FLOOR = 0.99
-
 
 class Quantized(NamedTuple):
     """The outcome of a search from a float model, and the FP16 model that it has to beat."""
 
     outcome: Outcome
+    test: FinalTest | None  # None without data
     fp16: Attribution | None  # None where the result is that model, or no build was left for it
     fp16_scores: Scores | None
 
@@ -69,7 +70,8 @@ def quantize_model(
             sized(prepared(graph, max(opset, codes.first_opset) if codes else 0), session.options)
         )
         evaluator, plan = session.evaluator(plan, graph)
-        floor = Floor(_DEFAULT_FLOOR if request.min_accuracy is None else request.min_accuracy)
+        least = USUAL_ACCURACY if request.min_accuracy is None else request.min_accuracy
+        floor = Floor.of(least, request.min_agreement, evaluator) if evaluator else None
         # Folding keeps a node's name or else its output.
         names, keys = {node.name for node in kept}, {node.key for node in kept}
         protected = [n.key for n in plan.graph.nodes if n.name in names or n.key in keys]
@@ -79,13 +81,13 @@ def quantize_model(
             plan, scores = convert_float_model(plan, () if codes else context.protected, context)
         if not codes:
             return Quantized(
-                session.run(Start(plan, "the FP16 model", scores), context), None, None
+                *session.run(Start(plan, "the FP16 model", scores), context), None, None
             )
         # It is built first, so that a model that cannot be built fails early.
         fp16 = (
             session.builds.build(plan, "the FP16 model").engine if request.max_builds > 1 else None
         )
-        return Quantized(session.run(_placed(plan, codes, cached, context), context), fp16, scores)
+        return Quantized(*session.run(_placed(plan, codes, cached, context), context), fp16, scores)
 
 
 def _placed(plan: Plan, codes: Format, cached: dict[str, float] | None, context: Context) -> Start:
@@ -120,7 +122,7 @@ def _format_for(precision: str, request: Request, cache: PathLike | None) -> For
             "Scales come from data. Give --calib data.npz with 32 or more real samples, or "
             "--calib-cache with a cache that TensorRT wrote."
         )
-    if request.metric is not None and request.min_accuracy is None:
+    if request.measure.metric is not None and request.min_accuracy is None:
         raise InputError("--metric has a scale of its own, so give its floor with --min-accuracy.")
     return codes
 

@@ -4,7 +4,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.reference import ReferenceOutputs, Scores
+from trtregions.accuracy.options import MeasureOptions
+from trtregions.accuracy.reference import ReferenceOutputs
+from trtregions.accuracy.scores import Scores
 from trtregions.engine.deployment import target_for
 from trtregions.engine.input_shapes import sized
 from trtregions.errors import InputError
@@ -16,7 +18,9 @@ from trtregions.plan.lift import lift
 from trtregions.plan.lower import lower
 from trtregions.plan.plan import Plan
 from trtregions.plan.repairs import REASONS, repair
-from trtregions.search.judge import Floor, Judge
+from trtregions.search.final_test import FinalTest
+from trtregions.search.floor import Floor
+from trtregions.search.judge import Judge
 from trtregions.search.request import Request
 from trtregions.search.search import Outcome, Start
 from trtregions.search.session import open_session
@@ -26,6 +30,8 @@ class Tuned(NamedTuple):
     """The outcome of a search from a quantized model, and what it took to get that to build."""
 
     outcome: Outcome
+    test: FinalTest | None  # None without data
+    test_before: Scores | None  # of the user's model, on the same samples
     first_scores: Scores | None  # after the repairs
     was_repaired: bool
     overruled: list[str]  # the nodes that were repaired although --keep names them
@@ -42,8 +48,9 @@ def tune_model(
     float_model = None if reference is None else load_graph(reference)
     if float_model:
         check_destination(request.output, float_model)
-    if request.min_accuracy is not None and request.max_builds < 2 + request.options.time:
-        raise InputError("--min-accuracy needs a build of the restored model. Raise --max-builds.")
+    floors = [flag for flag, value in request.floors.items() if value is not None]
+    if floors and request.max_builds < 2 + request.options.time:
+        raise InputError(f"{floors[0]} needs a build of the restored model. Raise --max-builds.")
     kept = {node.key for node in request.kept_nodes(graph)}
     target = target_for(request.options, graph)
 
@@ -60,26 +67,30 @@ def tune_model(
         judge = scores = None
         if evaluator:
             request.progress("running the original model")
-            judge = _judge_for(given, evaluator, request.min_accuracy, min_similarity)
+            judge = _judge_for(given, evaluator, request, min_similarity)
             scores = _scores_after_repairs(plan, judge) if repairs else judge.before
         if request.options.backend == "predict":
             require_buildable(lower(plan).graph, target)
         start = Start(plan, "the repaired model" if repairs else "the model", scores, is_users=True)
-        outcome = session.run(start, session.context(judge, kept | graph.inside_functions))
+        outcome, test = session.run(start, session.context(judge, kept | graph.inside_functions))
         overruled = [node.name for nodes in repairs.values() for node in nodes if node.key in kept]
         similarity = judge.similarity(outcome.best.plan) if judge else None
         label = float_model.label if float_model else None
-        return Tuned(outcome, scores, bool(repairs), overruled, label, similarity)
+        before = evaluator.test(given) if evaluator else None
+        return Tuned(outcome, test, before, scores, bool(repairs), overruled, label, similarity)
 
 
 def _judge_for(
-    given: Plan, evaluator: Evaluator, min_accuracy: float | None, min_similarity: float | None
+    given: Plan, evaluator: Evaluator, request: Request, min_similarity: float | None
 ) -> Judge:
+    floor = None
+    if request.min_accuracy is not None or request.min_agreement:
+        floor = Floor.of(request.min_accuracy, request.min_agreement, evaluator)
     before, simulator = evaluator.score(given), evaluator.simulator(given)
+    judged, measure = evaluator.split._replace(scales=[], test=[]), evaluator.reference.measure
     outputs = ReferenceOutputs(
-        simulator, given.graph, evaluator.samples, batches=evaluator.held_out
+        simulator, given.graph, evaluator.samples, judged, MeasureOptions(), measure
     )
-    floor = None if min_accuracy is None else Floor(min_accuracy)
     return Judge(evaluator, floor, before, outputs, min_similarity)
 
 

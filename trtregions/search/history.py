@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trtregions.accuracy.reference import Scores
+from trtregions.accuracy.scores import Scores
 from trtregions.cost.totals import Costs
 from trtregions.graph.node import Node
 from trtregions.match.attribution import Attribution

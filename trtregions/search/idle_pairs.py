@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trtregions.accuracy.diagnosis import NOTICEABLE
-from trtregions.accuracy.reference import Scores
+from trtregions.accuracy.scores import Scores
 from trtregions.cost.gains import Gains
 from trtregions.plan.moves import Move, apply_moves
 from trtregions.plan.plan import Plan
@@ -46,7 +46,7 @@ def remove_costly_pairs(
     moves = _idle_pairs(built, context)
     while moves and context.builds.left > 0:
         removal = _harmless(built.plan, scores, moves, judge, context)
-        gain = removal.scores.judged.mean(0) - scores.judged.mean(0)
+        gain = removal.scores.means - scores.means
         after = (
             context.builds.attempt(removal.plan, "fewer pairs")
             if gain.max() >= NOTICEABLE

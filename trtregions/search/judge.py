@@ -2,37 +2,22 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
 from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.reference import ReferenceOutputs, Scores
+from trtregions.accuracy.reference import ReferenceOutputs
+from trtregions.accuracy.scores import Scores
 from trtregions.cost import ranking
 from trtregions.graph.constants import Array
 from trtregions.plan.plan import Plan
+from trtregions.search.floor import Floor
 from trtregions.search.records import Effect
 
 TOLERANCE = 0.001  # Any new pair rounds a little, so a smaller change counts as none.
 _SOUND = 0.99  # Accuracy that was won back is not spent on speed below this.
+_TASK_TOLERANCE = 0.01  # of an IoU or an F1, which move far more than accuracy does
 _STANDARD_ERRORS = 2.0
-
-
-class Floor(NamedTuple):
-    """--min-accuracy. The search aims above it, since it picks what passed on these samples."""
-
-    accuracy: float
-
-    def gap(self, scores: Scores) -> float:
-        """Return how far the aim is missed. That is negative where it is passed."""
-        return self.accuracy - scores.lower_bound(_STANDARD_ERRORS * (scores.metric is None))
-
-    @property
-    def least_gap(self) -> float:
-        return min(self.accuracy - 1, 0.0)
-
-    def is_met(self, scores: Scores) -> bool:
-        return scores.accuracy >= self.accuracy
 
 
 @dataclass(frozen=True)
@@ -51,13 +36,18 @@ class Judge:
         return replace(self, start=scores)
 
     @property
+    def min_accuracy(self) -> float | None:
+        return self.floor.accuracy if self.floor else None
+
+    @property
     def least_accuracy(self) -> float:
-        return self.floor.accuracy if self.floor else float(self._limits().min())
+        return float(self._limits().min()) if self.min_accuracy is None else self.min_accuracy
 
     def similarity(self, plan: Plan) -> float:
         """Return the built-in measure of a plan against the user's quantized model."""
         assert self.original
-        return self.original.score(self.evaluator.simulator(plan), self.evaluator.held_out).accuracy
+        evaluator = self.evaluator
+        return self.original.score(evaluator.simulator(plan), evaluator.split.search).accuracy
 
     def is_similar(self, plan: Plan) -> bool:
         return self.min_similarity is None or self.similarity(plan) >= self.min_similarity
@@ -71,11 +61,13 @@ class Judge:
 
     def _is_accurate(self, scores: Scores) -> bool:
         assert self.start
-        if self.floor:
-            allowed = max(self.floor.gap(self.start), 0)
-            return self.floor.is_met(scores) and self.floor.gap(scores) <= allowed
-        keeps_parts = bool((scores.judged.mean(0) >= self._limits()).all())
-        return keeps_parts and not _loses_top1(scores, self._baseline())
+        if floor := self.floor:
+            if floor.missed(scores) or floor.gap(scores) > max(floor.gap(self.start), 0):
+                return False
+            if floor.accuracy is not None:
+                return True
+        keeps_parts = bool((scores.means >= self._limits()).all())
+        return keeps_parts and not _loses_agreement(scores, self._baseline())
 
     def _baseline(self) -> Scores:
         """Return the scores to keep. Where repairs lost accuracy for good, it is what they left."""
@@ -86,7 +78,7 @@ class Judge:
         assert self.before and self.start
         limits = _lowest_allowed(self.before)
         if self._baseline() is not self.before:
-            limits = np.minimum(limits, self.start.judged.mean(0))
+            limits = np.minimum(limits, self.start.means)
         if self.start.metric is None:
             limits = np.maximum(limits, np.minimum(_lowest_allowed(self.start), _SOUND))
         return limits
@@ -99,22 +91,36 @@ def speed_verdict(effect: Effect) -> str:
 
 
 def is_worse(scores: Scores, baseline: Scores) -> bool:
-    """Tell whether any part of an output, or the top-1 agreement, has noticeably fallen."""
-    has_fallen = bool((scores.judged.mean(0) < _lowest_allowed(baseline)).any())
-    return has_fallen or _loses_top1(scores, baseline)
+    """Tell whether any part of an output, or the task's figure, has noticeably fallen."""
+    has_fallen = bool((scores.means < _lowest_allowed(baseline)).any())
+    return has_fallen or _loses_agreement(scores, baseline)
 
 
 def _lowest_allowed(scores: Scores) -> Array:
     """Return the limit for each part, or for the user's metric, whose scale is its own."""
-    means = scores.judged.mean(0)
+    means = scores.means
     return np.asarray(means - TOLERANCE * np.maximum(np.abs(means), 1))
 
 
-def _loses_top1(scores: Scores, baseline: Scores) -> bool:
+def _loses_agreement(scores: Scores, baseline: Scores) -> bool:
+    """Tell whether top-1, a class or the objects have suffered. A user's metric overrules them."""
+    if scores.metric:
+        return False
+    if any(_has_fallen(scores.top1[n] - old, TOLERANCE) for n, old in baseline.top1.items()):
+        return True
+    new, old = scores.task, baseline.task
+    if not new or not old:
+        return False
+    if set(new.damaged_groups) - set(old.damaged_groups):
+        return True
+    return any(
+        _has_fallen((old.errors([group]) - new.errors([group])) / size, _TASK_TOLERANCE)
+        for group in old.groups
+        if (size := old.field("total")[:, group].mean())
+    )
+
+
+def _has_fallen(change: Array, tolerance: float) -> bool:
     """Tell whether more is lost than the close calls that any rounding flips, either way."""
-    for name, before in baseline.top1.items() if scores.metric is None else ():
-        change = scores.top1[name] - before
-        noise = _STANDARD_ERRORS * math.sqrt(float(change @ change))
-        if -change.sum() > max(noise, TOLERANCE * len(change)):
-            return True
-    return False
+    noise = _STANDARD_ERRORS * math.sqrt(float(change @ change))
+    return bool(-change.sum() > max(noise, tolerance * len(change)))

@@ -36,10 +36,10 @@ class SkippedEdit:
 
 @dataclass(frozen=True)
 class Closeness:
-    """The built-in measure of accuracy, or the user's metric, on the held-out samples."""
+    """The built-in measure of accuracy, or the user's metric, on the test samples."""
 
     limit: float  # `min_similarity` where that is given, else the least accuracy allowed
-    to_original: float  # always by the built-in measure
+    to_original: float  # always by the built-in measure, on the samples that the search used
     to_float_before: float
     to_float_after: float
     top1_before: float | None = None  # where an output is class scores

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtregions.accuracy.metric import Metric
+from trtregions.accuracy.options import MeasureOptions
 from trtregions.data.sources import Data
 from trtregions.engine.input_shapes import sized
 from trtregions.engine.options import BuildOptions
@@ -32,7 +32,8 @@ class Request:
     keep: Sequence[str]
     max_builds: int
     min_accuracy: float | None
-    metric: Metric | None
+    min_agreement: float | None
+    measure: MeasureOptions
     progress: Progress
 
     def __post_init__(self) -> None:
@@ -40,10 +41,16 @@ class Request:
             raise InputError("--max-builds must be at least 1.")
         if not self.options.weights:
             raise InputError("Scales come from the weights, so --no-weights does not apply.")
-        self.require_data({"--min-accuracy": self.min_accuracy, "--metric": self.metric})
-        least = self.min_accuracy
-        if least is not None and (not math.isfinite(least) or (least > 1 and not self.metric)):
+        self.require_data(self.floors | self.measure.flags)
+        least, has_metric = self.min_accuracy, self.measure.metric is not None
+        if least is not None and (not math.isfinite(least) or (least > 1 and not has_metric)):
             raise InputError("--min-accuracy is at most 1, as in 0.99.")
+        if not 0 <= (self.min_agreement or 0) <= 1:
+            raise InputError("--min-agreement is a share from 0 to 1, as in 0.95.")
+
+    @property
+    def floors(self) -> dict[str, object]:
+        return {"--min-accuracy": self.min_accuracy, "--min-agreement": self.min_agreement or None}
 
     def require_data(self, flags: dict[str, object]) -> None:
         """Refuse any of these flags that is given without --calib."""
@@ -56,7 +63,7 @@ class Request:
         graph = load_graph(model)
         graph.require_weights()
         check_destination(self.output, graph)
-        inputs = (self.calib, self.metric, *others)
+        inputs = (self.calib, self.measure.metric, *others)
         paths = [os.fspath(each) for each in inputs if isinstance(each, str | os.PathLike)]
         check_output(self.output, [(script_parts(path) or [path])[0] for path in paths])
         return sized(graph, self.options)

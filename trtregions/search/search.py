@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trtregions.accuracy.reference import Scores
+from trtregions.accuracy.scores import Scores
 from trtregions.plan.float_baseline import baseline_plan
 from trtregions.plan.plan import Plan
 from trtregions.search.accuracy import calibrate_to_floor, restore_accuracy

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from trtregions.accuracy.evaluator import Evaluator, reference_for
-from trtregions.accuracy.metric import UserMetric
 from trtregions.data.samples import Samples
+from trtregions.data.split import split
 from trtregions.engine.backends import compiler_identity
 from trtregions.engine.deployment import build_options_for
 from trtregions.engine.input_shapes import require_shapes, shape_ranges
@@ -21,6 +21,7 @@ from trtregions.graph.spill import spilling_beside
 from trtregions.plan.plan import Plan
 from trtregions.search.builds import Builds
 from trtregions.search.context import Context
+from trtregions.search.final_test import FinalTest, final_test
 from trtregions.search.history import SearchHistory
 from trtregions.search.journal import Journal
 from trtregions.search.judge import Judge
@@ -36,7 +37,6 @@ class Session:
 
     def __init__(self, request: Request, graph: Graph, target: Target) -> None:
         self.request, self.graph, self.history = request, graph, SearchHistory()
-        self._metric = None if request.metric is None else UserMetric(request.metric)
         self._samples = self._read_samples()
         self.options = self._with_data_shapes()
         self.journal = self._open_journal(target)
@@ -49,18 +49,22 @@ class Session:
         if self._samples is None:
             return None, plan
         self.request.progress("running the float model")
-        outputs, plan, notes = reference_for(plan, reference, self._samples, self._metric)
+        samples, options = self._samples, self.request.measure
+        outputs, plan, notes = reference_for(plan, reference, samples, split(samples), options)
         self.history.notes += notes
-        return Evaluator(self._samples, outputs, self.journal), plan
+        return Evaluator(outputs, self.journal), plan
 
     def context(self, judge: Judge | None, protected: Iterable[str]) -> Context:
         return Context(
             self.builds, judge, frozenset(protected), self.history, self.request.progress
         )
 
-    def run(self, start: Start, context: Context) -> Outcome:
-        """Search, write the result, and remove the stored state."""
-        outcome = search(start, context)
+    def run(self, start: Start, context: Context) -> tuple[Outcome, FinalTest | None]:
+        """Search, test and write the result, and remove the stored state."""
+        outcome, test = search(start, context), None
+        if judge := context.judge:
+            self.request.progress("running the test samples")
+            test = final_test(outcome.best.lowered, judge.evaluator, judge.floor)
         save_model(outcome.best.lowered.graph, self.request.output, self.graph)
         self.journal.close()
         self.history.notes += self.journal.notes()
@@ -68,16 +72,17 @@ class Session:
             self.history.notes.append(
                 "No compiler has built the result. Check it with `trtregions validate`."
             )
-        return outcome
+        return outcome, test
 
     def _read_samples(self) -> Samples | None:
         request = self.request
         if request.calib is None:
             return None
-        samples = Samples(request.calib, self.graph, bool(self._metric and self._metric.takes_data))
-        if request.min_accuracy is not None and len(samples) < 2:
+        samples = request.measure.read(request.calib, self.graph)
+        floors = [flag for flag, value in request.floors.items() if value is not None]
+        if floors and len(samples) < 2:
             raise InputError(
-                "--min-accuracy is checked on samples that set no scale, and the data is only one "
+                f"{floors[0]} is checked on samples that set no scale, and the data is only one "
                 "batch. Give at least two; 32 or more samples are usual."
             )
         return samples

@@ -1,11 +1,18 @@
 """Words counts and lists for people to read."""
 
+import math
 from collections.abc import Sequence
 
 
 def count(number: int, noun: str) -> str:
     """Return a number with its noun, as in "1 kernel" and "1,200 kernels"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def rounded_down(bound: float, spec: str) -> str:
+    """Format a lower bound, with a `spec` such as .4f or .1%, so that it stays one."""
+    steps = 10 ** (int(spec[1:-1]) + 2 * spec.endswith("%"))
+    return f"{math.floor(bound * steps + 1e-6) / steps:{spec}}"
 
 
 def listing(items: Sequence[str], most: int, separator: str = ", ") -> str:

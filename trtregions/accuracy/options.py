@@ -1,0 +1,41 @@
+"""Holds what the user says about how outputs are to be judged."""
+
+import functools
+from dataclasses import dataclass
+
+from trtregions.accuracy.metric import Metric, UserMetric
+from trtregions.accuracy.records import METRIC_SCOPES, TASKS
+from trtregions.data.samples import Samples
+from trtregions.data.sources import Data
+from trtregions.errors import InputError
+from trtregions.graph.model import Graph
+
+
+@dataclass(frozen=True)
+class MeasureOptions:
+    """The values of --task, --metric and --metric-on."""
+
+    task: str = "auto"
+    metric: Metric | None = None
+    metric_on: str = "batch"
+
+    def __post_init__(self) -> None:
+        if self.task not in TASKS:
+            raise InputError(f"Unknown task {self.task}. Choose from {', '.join(TASKS)}.")
+        if self.metric_on not in METRIC_SCOPES:
+            raise InputError(f"--metric-on is {' or '.join(METRIC_SCOPES)}, not {self.metric_on}.")
+        if self.metric_on == "all" and self.metric is None:
+            raise InputError("--metric-on all says how to call a metric. Give --metric too.")
+
+    @property
+    def flags(self) -> dict[str, object]:
+        """The flags that need data, each with None unless it was given."""
+        return {"--metric": self.metric, "--task": None if self.task == "auto" else self.task}
+
+    @functools.cached_property
+    def user_metric(self) -> UserMetric | None:
+        return None if self.metric is None else UserMetric(self.metric, self.metric_on == "all")
+
+    def read(self, data: Data, graph: Graph) -> Samples:
+        """Read the data, with its labels if the metric takes them."""
+        return Samples(data, graph, bool(self.user_metric and self.user_metric.takes_data))

@@ -1,0 +1,95 @@
+"""Holds a model's scores on some samples, and the figures and bounds that follow from them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trtregions.accuracy.bounds import Observations, lowest_bound
+from trtregions.accuracy.tasks.tally import Tally
+from trtregions.graph.constants import Array
+
+# In place of a number of labels
+MEASURED, REPEATED = 0, -1
+
+
+class MetricValues(NamedTuple):
+    """The user's metric on each batch, or on each share of the data."""
+
+    values: Array
+    samples: Array  # behind each value
+
+    def observations(self) -> Observations:
+        """Return them for a bound. Values that count whole samples, as top-1 does, are counts."""
+        for whole in (1.0, 100.0):
+            right = self.values / whole * self.samples
+            is_count = np.allclose(right, right.round(), atol=1e-4, rtol=0) and right.max() > 0.5
+            if is_count and right.min() >= 0 and (right.round() <= self.samples).all():
+                is_right = np.arange(self.samples.sum()) < right.round().sum()
+                return Observations(is_right * whole, np.ones(len(is_right)), whole)
+        return Observations(self.values)
+
+
+class Scores(NamedTuple):
+    """How close a model's outputs are to a reference's."""
+
+    batches: Array  # of each sample
+    by_part: Array  # the built-in measure, by sample and part of an output
+    labels: Array  # how many each of those counted; REPEATED where a batch has one value in all
+    top1: dict[str, Array]  # by sample, for each output of class scores
+    task: Tally | None = None
+    metric: MetricValues | None = None
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Scores"]) -> "Scores":
+        """Return the scores of all these samples, without a metric."""
+        batches, by_part, labels = (np.concatenate([p[i] for p in pieces]) for i in range(3))
+        top1 = {name: np.concatenate([p.top1[name] for p in pieces]) for name in pieces[0].top1}
+        tallies = [piece.task for piece in pieces if piece.task]
+        counts = np.concatenate([tally.counts for tally in tallies]) if tallies else None
+        task = None if counts is None else Tally(tallies[0].kind, counts)
+        return cls(batches, by_part, labels, top1, task)
+
+    @property
+    def means(self) -> Array:
+        """The mean of each thing that has to stay accurate: each part, or else the metric."""
+        return np.array([figure.mean for figure in self.figures()])
+
+    @property
+    def accuracy(self) -> float:
+        return float(self.means.min())
+
+    @property
+    def accuracy_low(self) -> float | None:
+        return lowest_bound(self.figures())
+
+    @property
+    def agreement(self) -> float | None:
+        """The lowest top-1 agreement of any output."""
+        return min((float(shares.mean()) for shares in self.top1.values()), default=None)
+
+    def figures(self) -> list[Observations]:
+        """Return the observations behind each of `means`."""
+        return [self.metric.observations()] if self.metric else self.parts()
+
+    def parts(self) -> list[Observations]:
+        """Return the observations of the built-in measure, for each part."""
+        found = []
+        for values, labels in zip(self.by_part.T, self.labels.T, strict=True):
+            own = labels != REPEATED
+            counts = np.full(own.sum(), labels[own].mean()) if labels.max() > MEASURED else None
+            found.append(Observations(values[own], counts))
+        return found
+
+    def to_json(self) -> list[Any]:
+        """Return what `from_json` reads. A metric's values are never stored."""
+        top1 = {name: shares.tolist() for name, shares in self.top1.items()}
+        task = self.task and [self.task.kind, self.task.counts.tolist()]
+        return [self.batches.tolist(), self.by_part.tolist(), self.labels.tolist(), top1, task]
+
+    @classmethod
+    def from_json(cls, stored: list[Any]) -> "Scores":
+        batches, by_part, labels, top1, task = stored
+        top1 = {name: np.array(shares) for name, shares in top1.items()}
+        tally = Tally(task[0], np.array(task[1])) if task else None
+        return cls(np.array(batches), np.array(by_part), np.array(labels), top1, tally)

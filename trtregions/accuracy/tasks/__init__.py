@@ -1,0 +1,1 @@
+"""Judges outputs as their users do: by classes, masks, detections or tokens."""

@@ -1,0 +1,162 @@
+"""Judges detections: decodes each side's boxes, and matches them one to one as sets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from trtregions.accuracy.sets import Table, best_pairs
+from trtregions.accuracy.tasks.tally import Counts
+from trtregions.data.spool import Batch
+from trtregions.graph.constants import Array
+
+_LEAST_IOU = 0.5  # of two boxes that match, or of which NMS keeps one
+_MOST_CANDIDATES, _MOST_OBJECTS = 3000, 1000
+
+
+class Detections(NamedTuple):
+    """Some rows of a detector's table, decoded."""
+
+    rows: Array
+    corners: Array
+    scores: Array
+    labels: Array  # one or more columns, such as the image and the class
+
+    def where(self, chosen: Array | slice) -> "Detections":
+        return Detections(*(field[chosen] for field in self))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Says which columns of a table hold boxes, scores and labels."""
+
+    table: Table
+    spans: Mapping[str, range]  # each output's columns
+    boxes: range
+    has_centres: bool  # and sizes, in place of corners
+    scores: range  # one column, one for each class, or none
+    labels: tuple[int, ...] = ()
+    activation: str | None = None  # sigmoid or softmax, where the scores are logits
+    background: int | None = None  # the score that means "no object"
+    has_objectness: bool = False  # a first score, which multiplies the others
+
+    def decode(self, sample: Batch) -> Detections:
+        """Return every row of a sample, however low its score."""
+        rows = self.table.rows(sample)
+        boxes, scores = rows[:, self.boxes], rows[:, self.scores]
+        if self.has_centres:
+            boxes = np.c_[boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2]
+        if self.activation and len(rows):
+            is_softmax = self.activation == "softmax"
+            scores = special.softmax(scores, 1) if is_softmax else special.expit(scores)
+        if self.background is not None:
+            scores = np.delete(scores, self.background, 1)
+        if self.has_objectness:
+            scores = scores[:, :1] * scores[:, 1:]
+        scores = scores if self.scores else np.ones((len(rows), 1))
+        labels = np.c_[rows[:, list(self.labels)], scores.argmax(1)]
+        return Detections(np.arange(len(rows)), boxes, scores.max(1), labels)
+
+
+@dataclass(frozen=True)
+class DetectionTask:
+    """Counts the objects that both models find, with the same label and an IoU of 0.5 or more."""
+
+    layout: Layout
+    reason: str
+    threshold: float  # the score above which a row is an object
+    needs_nms: bool
+    cutoff: float | None = None  # the lowest raw score that the model's own selection has let pass
+    kind = "detections"
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(self.layout.table.axes)
+
+    @property
+    def groups(self) -> list[tuple[str, int]]:
+        return [(self.outputs[0], 0)]
+
+    def objects(self, sample: Batch) -> Detections:
+        """Return what a user would take from a sample, the best first."""
+        every = self.layout.decode(sample)
+        best = np.argsort(-every.scores, kind="stable")[:_MOST_CANDIDATES]
+        found = every.where(best[every.scores[best] > self.threshold])
+        return (_suppressed(found) if self.needs_nms else found).where(np.s_[:_MOST_OBJECTS])
+
+    def tally(self, expected: Batch, actual: Batch) -> Array:
+        """Return one sample's `Counts`."""
+        a, b = self.objects(expected), self.objects(actual)
+        overlap = _iou(a.corners, b.corners)
+        # The most matches count, and among those the closest.
+        own, other = _matches((overlap >= _LEAST_IOU) * _same_label(a, b) * (1 + overlap / 1e4))
+        drift = float(np.abs(a.scores[own] - b.scores[other]).sum())
+        total = len(a.rows) + len(b.rows)
+        return np.array([Counts(2 * len(own), total, len(a.rows), distance=drift)])
+
+    def pair_rows(self, expected: Batch, actual: Batch) -> tuple[Batch, Batch]:
+        """Reduce both sides to the float model's objects, each opposite its row in `actual`.
+
+        An object that has none there fell below the model's cutoff, which stands in as its score.
+        """
+        table = self.layout.table
+        a, b = self.objects(expected), self.layout.decode(actual)
+        overlap = _iou(a.corners, b.corners)
+        own, other = _matches((overlap >= _LEAST_IOU) * (overlap + _same_label(a, b)))
+        lost = np.delete(a.rows, own)
+        kept, gone = table.take(actual, other), table.take(expected, lost)
+        is_full = len(b.rows) >= len(table.rows(expected))
+        cutoff = lowest_score(self.layout, actual) if is_full else self.cutoff
+        gone = self._capped(gone, cutoff or 0.0)
+        joined = {n: np.concatenate([kept[n], gone[n]], axis) for n, axis in table.axes.items()}
+        return table.take(expected, np.r_[a.rows[own], lost]), actual | joined
+
+    def _capped(self, sample: Batch, most: float) -> Batch:
+        """Return the sample with no score above `most`."""
+        layout, capped = self.layout, dict(sample)
+        for name, span in layout.spans.items():
+            if layout.scores and layout.scores[0] in span:
+                axis, block = layout.table.axes[name], layout.table.block(sample, name).copy()
+                columns = [column - span.start for column in layout.scores]
+                block[:, columns] = np.minimum(block[:, columns], most)
+                shape = np.moveaxis(sample[name], axis, 0).shape
+                capped[name] = np.moveaxis(block.reshape(shape), 0, axis)
+        return capped
+
+
+def lowest_score(layout: Layout, sample: Batch) -> float | None:
+    """Return the raw score of a sample's weakest row, if it has rows and scores."""
+    scores = layout.table.rows(sample)[:, layout.scores]
+    return float(scores.max(1).min()) if scores.size else None
+
+
+def _iou(a: Array, b: Array) -> Array:
+    a, b = a[:, None], b[None]
+    shared = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
+    both = shared.clip(0).prod(-1)
+    either = sum((side[..., 2:] - side[..., :2]).clip(0).prod(-1) for side in (a, b)) - both
+    is_equal = (a == b).all(-1).astype(both.dtype)  # for boxes without an area
+    return np.asarray(np.divide(both, either, out=is_equal, where=either > 0))
+
+
+def _same_label(a: Detections, b: Detections) -> Array:
+    return np.asarray((a.labels[:, None] == b.labels[None]).all(-1))
+
+
+def _matches(gains: Array) -> tuple[Array, Array]:
+    own, other = best_pairs(gains)
+    is_match = gains[own, other] > 0
+    return own[is_match], other[is_match]
+
+
+def _suppressed(found: Detections) -> Detections:
+    """Run greedy NMS within each class, on detections that come best first."""
+    is_kept = np.ones(len(found.rows), bool)
+    for index in range(len(is_kept)):
+        if is_kept[index]:
+            best, rest = found.where(np.s_[index : index + 1]), found.where(np.s_[index + 1 :])
+            is_double = (_iou(best.corners, rest.corners) > _LEAST_IOU) & _same_label(best, rest)
+            is_kept[index + 1 :] &= ~is_double[0]
+    return found.where(is_kept)

@@ -1,0 +1,117 @@
+"""Judges the tasks that give each sample or position a label: classes, masks, tags and tokens."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from trtregions.accuracy.tasks.tally import Counts
+from trtregions.data.spool import Batch
+from trtregions.graph.constants import Array
+
+_CLEAR_LEAD = math.log(2)  # The winner is twice as likely as the next.
+_LEAST_PROBABILITY = 1e-30
+
+
+class ClassOutput(NamedTuple):
+    """An output that holds class scores or labels, and how to read it."""
+
+    name: str
+    kind: str  # classes, masks or tokens
+    reason: str
+    form: str  # logits, probabilities, labels, or ranking for labels with the best first
+    classes: int
+    axis: int | None = None  # of the classes; None for labels, and for one score at each position
+    is_exclusive: bool = True  # False where each class is a yes or no of its own
+    is_sure: bool = True  # False where they may as well be coordinates or an embedding
+
+    @property
+    def ignores_offset(self) -> bool:
+        """Whether a number that is added to all classes changes nothing."""
+        return self.form == "logits" and self.is_exclusive and self.is_sure
+
+    def scores(self, array: Array) -> Array:
+        """Return the values by position and class."""
+        if self.axis is None:
+            return array.reshape(-1, 1)
+        return np.moveaxis(array, self.axis, -1).reshape(-1, array.shape[self.axis])
+
+    def logits(self, array: Array) -> Array:
+        """Return the logits by position and class."""
+        scores = self.scores(array)
+        if self.form == "logits":
+            return scores
+        logs = np.log(np.maximum(scores, _LEAST_PROBABILITY))
+        return logs if self.is_exclusive else logs - np.log(np.maximum(1 - scores, 1e-7))
+
+    def labels(self, array: Array) -> Array:
+        """Return the winning class at each position."""
+        if self.form in ("labels", "ranking"):
+            return (array if self.form == "labels" else array[..., 0]).astype(np.int64).ravel()
+        if self.axis is None or array.shape[self.axis] == 1:
+            return (self.logits(array)[:, 0] > 0).astype(np.int64)
+        return np.asarray(array.argmax(self.axis).ravel())
+
+
+class LabelTask(NamedTuple):
+    """Counts equal labels, or for masks the overlap of each class."""
+
+    kind: str
+    sources: Sequence[ClassOutput]
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(source.name for source in self.sources)
+
+    @property
+    def reason(self) -> str:
+        return self.sources[0].reason
+
+    @property
+    def groups(self) -> list[tuple[str, int]]:
+        """Each group's output and class."""
+        sizes = ((s.name, s.classes if self.kind == "masks" else 1) for s in self.sources)
+        return [(name, index) for name, size in sizes for index in range(size)]
+
+    @property
+    def has_kl(self) -> bool:
+        return self.kind == "tokens" and all(source.axis is not None for source in self.sources)
+
+    def tally(self, expected: Batch, actual: Batch) -> Array:
+        """Return one sample's `Counts` for each group."""
+        count = _overlaps if self.kind == "masks" else self._equal_labels
+        return np.vstack([count(s, expected[s.name], actual[s.name]) for s in self.sources])
+
+    def _equal_labels(self, source: ClassOutput, expected: Array, actual: Array) -> Array:
+        a, b = source.labels(expected), source.labels(actual)
+        divergence = _kl(source.logits(expected), source.logits(actual)) if self.has_kl else 0.0
+        return np.array(Counts(float((a == b).sum()), len(a), len(a), distance=divergence))
+
+
+def _kl(expected: Array, actual: Array) -> float:
+    """Return the sum of the positions' KL divergence from the float model."""
+    with np.errstate(invalid="ignore"):
+        a, b = special.log_softmax(expected, -1), special.log_softmax(actual, -1)
+        return max(float(np.nansum(np.exp(a) * (a - b), dtype=np.float64)), 0.0)
+
+
+def _overlaps(source: ClassOutput, expected: Array, actual: Array) -> Array:
+    if not source.is_exclusive:
+        logits = source.logits(expected)
+        a, b = logits > 0, source.logits(actual) > 0
+        both, found, other, clear = (x.sum(0) for x in (a & b, a, b, logits > _CLEAR_LEAD))
+    else:
+        a, b = (source.labels(x).clip(0, source.classes - 1) for x in (expected, actual))
+        chosen = a[a == b], a, b, a[_is_clear(source, expected)]
+        both, found, other, clear = (np.bincount(x, minlength=source.classes) for x in chosen)
+    return np.column_stack([both, found + other - both, found, clear, np.zeros(len(both))])
+
+
+def _is_clear(source: ClassOutput, array: Array) -> Array:
+    """Tell, for each position, whether its label is no close call. A bare label never is one."""
+    if source.axis is None:
+        return np.ones(array.size, bool)
+    second, first = np.partition(source.logits(array), -2, axis=1)[:, -2:].T
+    return np.asarray(first - second > _CLEAR_LEAD)

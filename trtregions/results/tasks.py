@@ -1,0 +1,103 @@
+"""Turns scores into the records and the warnings that every command with data reports."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from trtregions.accuracy.bounds import Observations, lowest_bound
+from trtregions.accuracy.records import ClassAgreement, OutputAccuracy, TaskAgreement
+from trtregions.accuracy.reference import ReferenceOutputs
+from trtregions.accuracy.scores import MEASURED, Scores
+from trtregions.accuracy.tasks.labels import LabelTask
+from trtregions.accuracy.tasks.tally import Tally
+from trtregions.data.outliers import named, outlier_warnings
+
+_GRAVE_LOSS, _TIMES_THE_MEDIAN, _FEWEST_SAMPLES = 0.05, 20, 4
+
+
+def describe_outputs(reference: ReferenceOutputs, scores: Scores) -> list[OutputAccuracy]:
+    """Return the built-in measure of each part of each output."""
+    return [
+        OutputAccuracy(
+            part.output,
+            part.label,
+            figure.mean,
+            float(figure.values.min()),
+            float(scores.top1[part.output].mean()) if part.output in scores.top1 else None,
+            figure.lower(),
+        )
+        for part, figure in zip(reference.measure.parts, scores.parts(), strict=True)
+    ]
+
+
+def describe_task(
+    reference: ReferenceOutputs, scores: Scores, has_bound: bool = True
+) -> TaskAgreement | None:
+    """Return the task's figures, or None for plain values and where nothing was found."""
+    task, tally = reference.measure.task, scores.task
+    if not task or not tally or (worst := tally.worst) is None:
+        return None
+    found, distance = tally.field("found").sum(0), tally.field("distance")[:, worst]
+    kl = _per_token(tally, worst) if isinstance(task, LabelTask) and task.has_kl else None
+    matched, recall = tally.field("agreed")[:, worst].sum() / 2, tally.recall()
+
+    def bound(groups: list[int]) -> float | None:
+        return lowest_bound(list(map(tally.agreement, groups))) if has_bound else None
+
+    judged = tally.groups
+    classes = [
+        ClassAgreement(
+            *task.groups[g], tally.agreement(g).mean, bound([g]), int(found[g]), g in judged
+        )
+        for g in (np.flatnonzero(found).tolist() if task.kind == "masks" else ())
+    ]
+    return TaskAgreement(
+        kind=task.kind,
+        agreement=tally.agreement(worst).mean,
+        low=bound(judged),
+        count=int(found[worst]),
+        kl=float(distance.sum() / found[worst]) if kl else None,
+        kl_high=kl.upper() if kl and has_bound else None,
+        outputs=task.outputs,
+        reason=task.reason,
+        classes=tuple(sorted(classes, key=lambda each: (not each.is_judged, each.iou))),
+        worst_class=task.groups[worst][1] if task.kind == "masks" else None,
+        kept=recall.mean if recall else None,
+        score_drift=float(distance.sum() / matched) if recall and matched else None,
+        is_damaged=bool(tally.damaged_groups),
+    )
+
+
+def task_warnings(task: TaskAgreement | None) -> list[str]:
+    """Return a warning if a fifth of a class, or a tenth of the objects, is lost."""
+    if not task or not task.is_damaged:
+        return []
+    if task.kind == "masks":
+        return [f"Class {task.worst_class} is damaged: its IoU with float is {task.agreement:.3f}."]
+    kept = "" if task.kept is None else f", and {task.kept:.1%} of its objects are kept"
+    return [f"Detections are damaged: their F1 against float is {task.agreement:.3f}{kept}."]
+
+
+def sample_warnings(reference: ReferenceOutputs, scores: Scores) -> Iterator[str]:
+    """Yield what is odd about the data: samples out of line, and a task with nothing to find."""
+    samples = reference.samples
+    yield from (odd_inputs := list(outlier_warnings(samples)))
+    losses = (1 - scores.by_part[:, (scores.labels <= MEASURED).all(0)]).max(1, initial=0)
+    far = losses > max(_GRAVE_LOSS, _TIMES_THE_MEDIAN * np.median(losses))
+    if not odd_inputs and len(losses) >= _FEWEST_SAMPLES and 0 < far.mean() <= 1 / 4:
+        numbers = np.array(samples.numbers(dict.fromkeys(scores.batches.tolist())))[far]
+        yield (
+            f"{named(samples, numbers)} far less accurate than the rest: down to "
+            f"{1 - losses.max():.4f}, where the median is {1 - np.median(losses):.4f}."
+        )
+    if scores.task and scores.task.worst is None:
+        yield (
+            f"The outputs are {scores.task.kind}, but the float model finds none in the samples "
+            "that were scored, so the task has no figure. Give samples in which it does."
+        )
+
+
+def _per_token(tally: Tally, group: int) -> Observations:
+    """Return each sample's mean KL divergence."""
+    tokens = tally.field("found")[:, group]
+    return Observations(tally.field("distance")[tokens > 0, group] / tokens[tokens > 0])
