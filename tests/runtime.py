@@ -30,3 +30,12 @@ def run(source):
 def cosine(a, b):
     a, b = (np.ravel(x).astype(np.float64) for x in (a, b))
     return a @ b / np.linalg.norm(a) / np.linalg.norm(b)
+
+
+def outputs(model, data):
+    """The first output for each sample of `data`, with Q/DQ run as written."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    rows = range(len(data["x"]))
+    return [session.run(None, {n: a[i : i + 1] for n, a in data.items()})[0] for i in rows]

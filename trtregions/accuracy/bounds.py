@@ -15,6 +15,8 @@ from scipy import special
 from trtregions.graph.constants import Array
 
 CONFIDENCE = 0.95
+# From this few samples, the unseen one is taken to be twice as far out as the worst that was seen.
+_FEW = 10
 _MOST_SAMPLES = 10**6
 
 
@@ -80,7 +82,7 @@ def _highest_rate(losses: Array, weights: Array, least_unseen: float, size: int)
     """Return an upper bound on the loss for each unit of weight, from `size` such samples."""
     rate = float(losses.sum() / weights.sum())
     excess, weight = losses - rate * weights, float(weights.mean()) * size
-    unseen = max(float(excess.max()), least_unseen)
+    unseen = max((1 + _FEW / size) * float(excess.max()), least_unseen)
     widening = (special.stdtrit(size - 1, CONFIDENCE) / special.ndtri(CONFIDENCE)) ** 2
     total = rate * weight + unseen
     variance = size * widening * float(excess @ excess) / (len(losses) - 1) + unseen**2

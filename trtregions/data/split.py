@@ -32,10 +32,10 @@ def split(samples: Samples) -> Split:
     order, rows = list(range(len(samples))), samples.rows(samples[0])
     random.Random(0).shuffle(order)  # Data is often sorted, or cycles through its classes.
     tests = max(round(len(order) * TEST_SHARE), 1) if order[1:] else 0
-    rest = order[tests:]
+    rest = order[: len(order) - tests]
     scales = min(math.ceil(len(rest) * 2 / 3), max(_MOST_SAMPLES_FOR_SCALES // rows, 1))
     judged = max(len(rest) - scales, math.ceil(_FEWEST_SAMPLES_TO_JUDGE / rows))
-    return Split(sorted(rest[:scales]), sorted(rest[-judged:]), sorted(order[:tests]))
+    return Split(sorted(rest[:scales]), sorted(rest[-judged:]), sorted(order[len(rest) :]))
 
 
 def unsplit(samples: Samples) -> Split:

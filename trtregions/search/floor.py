@@ -11,6 +11,7 @@ from trtregions.errors import InputError
 
 USUAL_ACCURACY = 0.99
 _LEAST_ROOM = 1e-3
+_FEWEST_TO_AIM_FOR = 32
 
 
 class Demand(NamedTuple):
@@ -43,6 +44,7 @@ class Floor:
     accuracy: float | None
     agreement: float | None = None  # None for the task's usual floor, unless there is a metric
     float_metric: MetricValues | None = None  # what the reference itself gets
+    tests: float = 1.0  # the test samples for each one that the search has
 
     @classmethod
     def of(cls, accuracy: float | None, agreement: float | None, evaluator: Evaluator) -> "Floor":
@@ -52,7 +54,8 @@ class Floor:
                 "--min-agreement needs a task, and the outputs are judged as plain values. Name "
                 "one with --task, or use --min-accuracy alone."
             )
-        return cls(accuracy, agreement, evaluator.metric_of_reference())
+        tests = len(evaluator.split.test) / len(evaluator.split.search)
+        return cls(accuracy, agreement, evaluator.metric_of_reference(), tests)
 
     def demands(self, scores: Scores) -> list[Demand]:
         """Return every figure of these scores that has a floor."""
@@ -97,6 +100,13 @@ class Floor:
         on_task = (demand for demand in self.demands(scores) if demand.group is not None)
         return [demand for demand in on_task if self._gap(demand, scores) > 0]
 
+    def _size(self, count: int) -> int:
+        """Return the number of samples whose bound is the aim, if the search has `count`.
+
+        Half the test's lets that show the floor. For a small test, it would cost too many layers.
+        """
+        return min(2 * count, max(_FEWEST_TO_AIM_FOR, round(count * self.tests / 2)))
+
     def _gap(self, demand: Demand, scores: Scores) -> float:
         figure, plain = demand.figure, demand.shortfall
         if demand.is_usual:
@@ -107,7 +117,7 @@ class Floor:
             # The float model's own ups and downs are nothing that a plan can mend.
             is_paired = own and len(own.values) == len(figure.values)
             noise = own.values - own.values.mean() if own and is_paired else 0
-            low = Observations(figure.values - noise).lower()
+            low = Observations(figure.values - noise).lower(self._size(len(figure.values)))
             return plain if low is None else max(plain, demand.least - low)
         # Few counts cannot show a high floor. The most to ask is that none is lost.
         ideal = own.observations() if own else figure.perfect()

@@ -1,0 +1,110 @@
+"""Task figures and their bounds, against scorers that share no code with trtregions.
+
+Usage: benchmark_tasks.py DIR [tasks] [bounds] [--seeds N]
+DIR has what ../shared/trained/make.py and make_tasks.py wrote.
+"""
+
+import argparse
+import runpy
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from benchmark_data import SHARED, WORK, print_table, require_shared
+
+import trtregions
+
+FIGURES = {
+    "mobilenet_v3": "top1",
+    "detr": "box_f1",
+    "text_detector": "mask_iou",
+    "distilgpt2": "top1",
+}
+PREDICT = trtregions.BuildOptions(backend="predict")
+CALIBRATION = 32
+
+
+def tasks(folder, _):
+    score, rows = runpy.run_path(str(SHARED / "trained/task_score.py"))["score"], []
+    for name, figure in FIGURES.items():
+        reference, model = folder / f"{name}.onnx", WORK / f"{name}.int8.onnx"
+        result = trtregions.quantize(reference, model, calib=folder / f"{name}.calib.npz")
+        measured = trtregions.measure_accuracy(model, folder / f"{name}.eval.npz", reference).task
+        scored = score(reference, model)
+        layers = result.after.low_precision_ops
+        rows.append(
+            [
+                name,
+                result.task.kind,
+                f"{layers} of {layers + len(result.float_nodes)}",
+                result.task.agreement,
+                result.task.low,
+                measured.agreement,
+                float(scored[figure]),
+                f"{measured.kl:.4f}, {scored['kl']:.4f}" if "kl" in scored else "",
+            ]
+        )
+        print(*rows[-1], flush=True)
+    header = ["Model", "Task", "In 8 bits", "`quantize`", "Its bound", "`accuracy`", "Scorer"]
+    print_table([*header, "KL: ours, the scorer's"], rows)
+
+
+def logits(model, images):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model, options)
+    return np.vstack([session.run(None, {"x": x[None]})[0] for x in images]).astype(np.float64)
+
+
+def concordance(a, b):
+    covariance = np.mean((a - a.mean(1, keepdims=True)) * (b - b.mean(1, keepdims=True)), 1)
+    return np.mean(2 * covariance / (a.var(1) + b.var(1) + (a.mean(1) - b.mean(1)) ** 2))
+
+
+def top1(expected, actual):
+    return np.mean(expected["logits"].argmax(-1) == actual["logits"].argmax(-1))
+
+
+def bounds(folder, seeds):
+    """Each seed draws its own 32 photos, and 250 others are the fresh data."""
+    reference, model = folder / "mobilenet_v3.onnx", WORK / "bounded.onnx"
+    photos = np.load(folder / "mobilenet_v3.eval.npz")["x"]
+    expected, found = logits(reference, photos), {}
+    for seed in range(seeds):
+        order = np.random.default_rng(seed).permutation(len(photos))
+        calib, fresh = {"x": photos[order[:CALIBRATION]]}, order[-250:]
+        for options in ({}, {"metric": top1, "min_accuracy": 0.95}):
+            labels = ["Top-1 `--metric`"] if options else ["Built-in measure", "Top-1 of `task`"]
+            try:
+                result = trtregions.quantize(reference, model, PREDICT, calib=calib, **options)
+            except trtregions.AccuracyError:
+                print(seed, labels[0], "refused", flush=True)
+                continue
+            a, b = expected[fresh], logits(model, photos[fresh])
+            agreement = np.mean(a.argmax(1) == b.argmax(1))
+            stated = [result.accuracy_low, result.task.low]
+            true = [agreement] if options else [concordance(a, b), agreement]
+            for label, low, value in zip(labels, stated, true, strict=False):
+                found.setdefault(label, []).append((low, value, result.min_accuracy))
+                print(seed, label, f"{result.accuracy:.4f} {low:.4f} {value:.4f}", flush=True)
+    rows = []
+    for label, runs in found.items():
+        lows, values, floors = np.array(runs).T
+        medians = (f"{np.median(column):.4f}" for column in (lows, values))
+        met = "" if "task" in label else f"{np.sum(values >= floors)} of {len(runs)}"
+        rows.append([label, f"{np.sum(lows <= values)} of {len(runs)}", *medians, met])
+    print_table(
+        ["Figure", "Bound holds", "Median bound", "Median on fresh data", "Floor met"], rows
+    )
+
+
+if __name__ == "__main__":
+    parts = {"tasks": tasks, "bounds": bounds}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--seeds", type=int, default=20)
+    arguments = parser.parse_args()
+    require_shared()
+    for part in arguments.parts:
+        parts[part](arguments.folder, arguments.seeds)

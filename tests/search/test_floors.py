@@ -1,0 +1,173 @@
+"""What quantize and tune promise of accuracy, judged by onnxruntime's run of the written file."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import trtregions
+from tests import tasks
+from tests.damaged import mlp
+from tests.graphs import Net
+from tests.runtime import outputs, samples
+from trtregions import AccuracyError, BuildOptions, InputError
+from trtregions.data.samples import Samples
+from trtregions.data.split import split
+from trtregions.graph.load import load_graph
+
+PREDICT = BuildOptions(backend="predict")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.onnx"
+
+
+def held_out(model, data):
+    return split(Samples(data, load_graph(model))).test
+
+
+def rare_pixels(model):
+    return sum((y.argmax(1) == 3).sum() for y in outputs(model, tasks.segmenter_data(8)))
+
+
+def test_quantize_keeps_a_rare_class_unless_told_not_to(out):
+    model, data = tasks.segmenter(), tasks.segmenter_data()
+    result = trtregions.quantize(model, out, PREDICT, calib=data)
+    assert rare_pixels(onnx.load(out)) == rare_pixels(model) == 48
+    assert "faint" in result.float_nodes and "body" not in result.float_nodes
+    assert (result.task.agreement, result.min_agreement) == (1, 0.8)
+    result = trtregions.quantize(model, out, PREDICT, calib=data, min_agreement=0, min_accuracy=0.9)
+    assert rare_pixels(onnx.load(out)) == 0 == result.task.agreement
+
+
+def test_tune_warns_of_a_lost_class_and_wins_it_back_on_request(out):
+    model, data = tasks.segmenter(0.035), tasks.segmenter_data()
+    result = trtregions.tune(model, out, PREDICT, calib=data, keep=["faint"])
+    assert any("Class 3 is damaged" in warning for warning in result.warnings)
+    result = trtregions.tune(model, out, PREDICT, calib=data, min_agreement=0.9)
+    assert rare_pixels(onnx.load(out)) == 48 and result.task_before.agreement == 0
+
+
+def test_an_agreement_that_cannot_be_met_writes_nothing(out):
+    with pytest.raises(AccuracyError, match=r"--min-agreement 0\.9 cannot be met"):
+        model, data = tasks.segmenter(0.035), tasks.segmenter_data()
+        trtregions.tune(model, out, PREDICT, calib=data, min_agreement=0.9, keep=["faint"])
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "hint"),
+    [
+        ({"min_agreement": 0.9}, "needs a task"),
+        ({"min_agreement": 95}, "from 0 to 1"),
+        ({"min_agreement": 0.9, "calib": None}, "Give --calib"),
+        ({"metric_on": "all"}, "Give --metric"),
+    ],
+)
+def test_a_floor_that_means_nothing_is_refused(options, hint, out):
+    with pytest.raises(InputError, match=hint):
+        trtregions.tune(mlp(), out, PREDICT, **{"calib": samples(mlp(), 4)} | options)
+
+
+@pytest.mark.parametrize("selection", ["TopK", "NonMaxSuppression"])
+def test_detections_in_another_order_keep_their_layers_in_8_bits(selection, out):
+    model, data = tasks.selecting_detector(selection), tasks.detector_data()
+    result = trtregions.quantize(model, out, PREDICT, calib=data)
+    assert {"a", "b"}.isdisjoint(result.float_nodes) and result.task.agreement == 1
+    cells = [
+        [(y[0, :, :2] / 40).round().tolist() for y in outputs(m, data)]
+        for m in (model, onnx.load(out))
+    ]
+    assert cells[0] != cells[1] and list(map(sorted, cells[0])) == list(map(sorted, cells[1]))
+
+
+def test_a_few_labels_do_not_show_the_floor(cli, save, out, tmp_path):
+    model = tasks.classifier(with_label=True)
+    np.savez(tmp_path / "d.npz", **samples(model, 32))
+    flags = "--calib", tmp_path / "d.npz", "--backend", "predict", "--json", tmp_path / "r.json"
+    text = cli("quantize", save(model), "-o", out, *flags).stdout
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert report["accuracy_low"] == report["task"]["low"] == pytest.approx(0.05 ** (1 / 8))
+    assert report["samples_needed"] == 4 * 299 and "Too few samples" in text and "1,196" in text
+
+
+@pytest.mark.parametrize("command", ["quantize", "tune"])
+def test_no_test_sample_reaches_the_search(command, out):
+    """The metric sees every sample that is scored, and other test samples give the same file."""
+    model, seen = mlp(None if command == "quantize" else (1, 0.03, 0.022)), []
+    data = samples(model, 16) | {"number": np.arange(16)}
+    tests = held_out(model, data)
+
+    def metric(expected, actual, data):
+        seen.append(int(data["number"][0]))
+        (a,), (b,) = expected.values(), actual.values()
+        return 1 - np.mean((a - b) ** 2) / a.var()
+
+    def written():
+        run = getattr(trtregions, command)
+        result = run(model, out, PREDICT, calib=data, metric=metric, min_accuracy=0.9997)
+        return out.read_bytes(), result.accuracy
+
+    first = written()
+    start = min(map(seen.index, tests))
+    assert set(seen[start:]) == set(tests) and set(seen[:start]) == set(range(16)) - set(tests)
+    data["x"][tests] = np.random.default_rng(9).normal(size=data["x"][tests].shape)
+    second = written()
+    assert first[0] == second[0] and first[1] != second[1]
+
+
+def test_the_search_keeps_a_margin_above_the_floor(out):
+    """With all in 8 bits the mean meets this floor, and its bound does not."""
+    model, values = mlp(None), {}
+    data = samples(model, 16) | {"number": np.arange(16)}
+
+    def metric(expected, actual, data):
+        (a,), (b,) = expected.values(), actual.values()
+        number = int(data["number"][0])
+        values[number] = 0.5 - np.mean((a - b) ** 2) / a.var() * (1 + number % 2 * 9)
+        return values[number]
+
+    def quantized(floor):
+        return trtregions.quantize(
+            model, out, PREDICT, calib=data, metric=metric, min_accuracy=floor
+        )
+
+    assert quantized(0).float_nodes == []
+    searched = [values[n] for n in set(range(16)) - set(held_out(model, data))]
+    result = quantized(np.mean(searched) - 0.5 * np.std(searched) / len(searched) ** 0.5)
+    assert result.float_nodes and result.accuracy_low < result.accuracy
+
+
+def shifted_tests(factor, count=None):
+    """The test samples are larger than all that set the scales, so they are clipped."""
+    net = Net(np.float32)
+    model = net.model(net.conv(net.relu(net.conv(net.input(1, 32, 16, 16)))))
+    data = samples(model, 32)
+    data["x"][held_out(model, data)[:count]] *= factor
+    return model, data
+
+
+def test_a_floor_that_the_test_samples_clearly_miss_writes_nothing(out):
+    model, data = shifted_tests(5)
+    with pytest.raises(AccuracyError, match="but not on the 8 test samples"):
+        trtregions.quantize(model, out, PREDICT, calib=data)
+    assert not list(out.parent.iterdir())
+
+
+def test_one_raw_sample_is_named_and_no_figure_hides_it(out):
+    model, data = shifted_tests(255, 1)
+    result = trtregions.quantize(model, out, PREDICT, calib=data)
+    assert result.accuracy_low < result.accuracy < 0.9 and "is missed" in result.warnings[0]
+    assert f"Sample {held_out(model, data)[0]} is far out of line" in result.warnings[1]
+
+
+def test_an_overflow_in_a_test_sample_keeps_its_node_in_fp32(out):
+    net = Net(np.float32)
+    square = net.op("Pow", net.matmul(net.input(4, 64)), net.const(2), name="square")
+    model = net.model(net.op("Sqrt", square))
+    data = samples(model, 16)
+    data["x"][held_out(model, data)[0]] *= 500
+    result = trtregions.quantize(model, out, PREDICT, calib=data, precision="fp16")
+    assert "square" in result.fp32_nodes[0].nodes and result.accuracy > 0.999
