@@ -51,7 +51,10 @@ def tasks(folder, _):
 
 def logits(model, images):
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Weights are rounded once, and every other pair runs as written.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    options.log_severity_level = 3
     session = onnxruntime.InferenceSession(model, options)
     return np.vstack([session.run(None, {"x": x[None]})[0] for x in images]).astype(np.float64)
 
