@@ -105,7 +105,7 @@ class Floor:
 
         Half the test's lets that show the floor. For a small test, it would cost too many layers.
         """
-        return min(2 * count, max(_FEWEST_TO_AIM_FOR, round(count * self.tests / 2)))
+        return min(count, max(_FEWEST_TO_AIM_FOR, round(count * self.tests / 2)))
 
     def _gap(self, demand: Demand, scores: Scores) -> float:
         figure, plain = demand.figure, demand.shortfall
