@@ -1,11 +1,13 @@
 """Task figures and their bounds, against scorers that share no code with trtregions.
 
-Usage: benchmark_tasks.py DIR [tasks] [bounds] [--seeds N]
+Usage: benchmark_tasks.py DIR [tasks] [bounds] [images] [--seeds N] [--photos FOLDER]
 DIR has what ../shared/trained/make.py and make_tasks.py wrote.
 """
 
 import argparse
 import runpy
+import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -68,12 +70,12 @@ def top1(expected, actual):
     return np.mean(expected["logits"].argmax(-1) == actual["logits"].argmax(-1))
 
 
-def bounds(folder, seeds):
+def bounds(folder, arguments):
     """Each seed draws its own 32 photos, and 250 others are the fresh data."""
     reference, model = folder / "mobilenet_v3.onnx", WORK / "bounded.onnx"
     photos = np.load(folder / "mobilenet_v3.eval.npz")["x"]
     expected, found = logits(reference, photos), {}
-    for seed in range(seeds):
+    for seed in range(arguments.seeds):
         order = np.random.default_rng(seed).permutation(len(photos))
         calib, fresh = {"x": photos[order[:CALIBRATION]]}, order[-250:]
         for options in ({}, {"metric": top1, "min_accuracy": 0.95}):
@@ -101,13 +103,30 @@ def bounds(folder, seeds):
     )
 
 
+def images(folder, arguments):
+    """MobileNetV3 from 50 JPEGs that are not among the scorer's."""
+    if not arguments.photos:
+        print("Skipped: the benchmark of images needs --photos.")
+        return
+    files = sorted(arguments.photos.glob("*.JP*G"))
+    unused = np.random.default_rng(0).permutation(len(files))[-50:]
+    reference, model = folder / "mobilenet_v3.onnx", WORK / "from_images.onnx"
+    with tempfile.TemporaryDirectory() as chosen:
+        for index in unused:
+            shutil.copy(files[index], chosen)
+        result = trtregions.quantize(reference, model, calib=trtregions.Images(chosen, "imagenet"))
+    top1 = runpy.run_path(str(SHARED / "trained/task_score.py"))["score"](reference, model)["top1"]
+    print(f"From 50 JPEGs: top-1 {top1:.3f}, {result.after.low_precision_ops} layers in INT8.\n")
+
+
 if __name__ == "__main__":
-    parts = {"tasks": tasks, "bounds": bounds}
+    parts = {"tasks": tasks, "bounds": bounds, "images": images}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--photos", type=Path, help="those that make_tasks.py was given")
     arguments = parser.parse_args()
     require_shared()
     for part in arguments.parts:
-        parts[part](arguments.folder, arguments.seeds)
+        parts[part](arguments.folder, arguments)

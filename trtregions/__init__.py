@@ -4,10 +4,14 @@ The names in `__all__` are the public API. They load on first use, which keeps `
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from trtregions._version import __version__
 from trtregions.errors import AccuracyError, BackendError, BuildError, InputError, TrtRegionsError
+
+# People's models are private, and onnxruntime reads this once, as it loads.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from trtregions.accuracy.records import (
@@ -32,6 +36,7 @@ if TYPE_CHECKING:
         Signals,
         Time,
     )
+    from trtregions.data.images import Images
     from trtregions.engine.options import BuildOptions, Recording
     from trtregions.engine.records import Check, Deployment, Evidence, Latency, TensorInfo
     from trtregions.findings.records import Finding
@@ -72,6 +77,7 @@ __all__ = [
     "Evidence",
     "Exemption",
     "Finding",
+    "Images",
     "InputError",
     "Inspection",
     "KeptEdit",
@@ -124,7 +130,8 @@ __all__ = [
 # The cheapest to import come first.
 _CLASS_HOMES = (
     "regions.options engine.options regions.records results.inspection engine.records qdq.records "
-    "match.records cost.records findings.records accuracy.records search.records results.types"
+    "match.records cost.records findings.records accuracy.records search.records results.types "
+    "data.images"
 )
 _FUNCTION_HOMES = (
     "api.regions api.engines api.validation api.placement api.pictures api.accuracy api.editing "

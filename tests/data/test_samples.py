@@ -136,3 +136,50 @@ def test_memory_does_not_grow_with_the_samples(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < (tmp_path / "d.npz").stat().st_size / 4
+
+
+@pytest.mark.parametrize("inputs", ["x", "ab"])
+def test_numbered_files_are_more_samples_and_others_are_noted(inputs, tmp_path):
+    for end, part in zip(("", "_1", "_2"), np.split(X, 3), strict=True):
+        for name in inputs:
+            np.save(tmp_path / f"{name}{end}.npy", part)
+    np.save(tmp_path / "labels.npy", np.arange(2))
+    found = Samples(tmp_path, graph(names=inputs))
+    np.testing.assert_array_equal(np.concatenate([found[i][inputs[-1]] for i in range(6)]), X)
+    assert len(found) == 6 and "labels.npy" in found.notes[0]
+
+
+def test_an_output_never_replaces_a_sample_in_a_folder(cli, save, tmp_path):
+    (tmp_path / "cal").mkdir()
+    np.save(sample := tmp_path / "cal/0.npy", np.zeros((1, 32, 16, 16)))
+    before, command = sample.read_bytes(), ("tune", save(conv_chain()), "--calib", tmp_path / "cal")
+    assert "is an input" in cli(*command, "-o", sample, code=2).output
+    assert sample.read_bytes() == before
+
+
+def test_single_samples_fill_batches_and_their_extras_reach_the_metric():
+    net, seen = Net(np.float32), []
+
+    def feeds():
+        for i in range(8):
+            extras = {
+                "label": i,
+                "meta": {"id": i},
+                "boxes": np.zeros((2 + i, 4)),
+                "rag": [[1], []],
+            }
+            yield {"x": np.full((1, 4), i), **extras}
+
+    def metric(expected, actual, data):
+        seen.append(data)
+        return 1.0
+
+    trtregions.measure_accuracy(net.model(net.relu(net.input(4, 4))), feeds(), metric=metric)
+    last = seen[1]
+    assert last["label"].tolist() == [m["id"] for m in last["meta"]] == [4, 5, 6, 7]
+    assert list(map(len, last["boxes"])) == [6, 7, 8, 9] and last["x"][:, 0].tolist() == [
+        4,
+        5,
+        6,
+        7,
+    ]

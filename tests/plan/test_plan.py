@@ -74,9 +74,9 @@ def test_branches_that_use_the_same_names_are_edited_apart():
     (tanh,) = plan.graph.working_nodes({"Tanh"})
     group = ScaleGroup(INT8, np.array(0.5, np.float32))
     lowered = lower(plan.assign({Edge.of(tanh, 0): Quantizer("relu1_out", group, "fp16")}))
-    sizes = {a.name: len(a.g.node) for a in lowered.graph.proto.graph.node[1].attribute}
+    sizes = {a.name: len(a.g.node) for a in lowered.model.proto.graph.node[1].attribute}
     assert sizes == {"then_branch": 3, "else_branch": 1}
-    assert len(np.unique(run(lowered.graph.proto)[0])) < len(np.unique(run(model)[0]))
+    assert len(np.unique(run(lowered.model.proto)[0])) < len(np.unique(run(model)[0]))
 
 
 def test_a_dq_with_another_scale_than_its_q_keeps_it():

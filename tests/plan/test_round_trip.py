@@ -57,7 +57,7 @@ def test_an_untouched_plan_gives_its_model_back(seed):
     model = Placements(seed).model()
     plan = lift(load_graph(model))
     assert not any(node.op in ops.QDQ for node in plan.graph.nodes)
-    assert lower(plan).graph.proto == model
+    assert lower(plan).model.proto == model
     assert_alike(simulated(plan, model), run(model), 1e-5)
 
 
@@ -75,7 +75,7 @@ def test_the_plan_alone_says_what_the_model_computes(seed):
 def test_an_edited_plan_lowers_to_what_was_simulated(seed):
     model = Placements(seed).model()
     plan = edited(lift(load_graph(model)), random.Random(seed))
-    lowered = lower(plan).graph.proto
+    lowered = lower(plan).model.proto
     assert_alike(simulated(plan, model), run(lowered), 1e-5)
 
     before = {tensor.name: tensor for tensor in model.graph.initializer}
@@ -91,7 +91,7 @@ def test_an_edited_plan_lowers_to_what_was_simulated(seed):
 def test_a_plan_in_fp16_lowers_to_what_was_simulated(seed):
     model = Placements(seed).model()
     plan = with_fp16(edited(lift(load_graph(model)), random.Random(seed)), {})
-    lowered = lower(plan).graph
+    lowered = lower(plan).model
     onnx.checker.check_model(lowered.proto, full_check=True)
     assert lowered.proto.graph.output == model.graph.output
     assert_alike(simulated(plan, model), simulated(lift(lowered), model), 1e-6)
@@ -100,7 +100,7 @@ def test_a_plan_in_fp16_lowers_to_what_was_simulated(seed):
 def test_functions_stay_functions():
     model = function_model(lambda net, x: net.matmul(net.qdq(x), axis=1))
     plan = lift(load_graph(model))
-    assert lower(plan).graph.with_functions == model
+    assert lower(plan).model.with_functions == model
     assert lower(plan.only([])).graph.with_functions.functions == model.functions
 
 

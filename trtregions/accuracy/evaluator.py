@@ -15,11 +15,11 @@ from trtregions.accuracy.simulator import Simulator
 from trtregions.data.samples import Samples
 from trtregions.data.split import Split
 from trtregions.errors import InputError
-from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.plan.float_model import Quantizer
 from trtregions.plan.lift import lift
 from trtregions.plan.plan import Plan
+from trtregions.qdq.blockers import is_quantized
 
 _BATCHES_TO_VET = 4
 
@@ -127,7 +127,7 @@ def reference_for(
             "Weights are stored quantized, so what they have lost does not show. "
             "Give the float model with --reference."
         )
-    if reference and any(node.op in ops.QDQ for node in reference.nodes):
+    if reference and is_quantized(reference):
         notes.append("The reference has Q/DQ itself, and was run without it.")
     return outputs, plan, notes
 

@@ -69,12 +69,13 @@ class NotFiniteError(InputError):
 def extremes(simulator: Simulator, samples: Samples, batches: Iterable[int]) -> dict[str, Extremes]:
     """Return the extremes of every tensor that varies, over these batches."""
     found: dict[str, Extremes] = {}
-    for seen in parallel_map(lambda index: _extremes_in(simulator, samples[index]), batches):
+    for seen in parallel_map(lambda index: extremes_in(simulator, samples[index]), batches):
         found |= {tensor: new.merged(found.get(tensor, new)) for tensor, new in seen.items()}
     return found
 
 
-def _extremes_in(simulator: Simulator, batch: Batch) -> dict[str, Extremes]:
+def extremes_in(simulator: Simulator, batch: Batch) -> dict[str, Extremes]:
+    """Return the extremes of every tensor that varies, in one batch."""
     found: dict[str, Extremes] = {}
 
     def watch(tensor: str, values: Any) -> None:
@@ -139,7 +140,7 @@ def _fix(graph: Graph, node: Node) -> str:
 
 def _first_not_finite(simulator: Simulator, batch: Batch) -> Site:
     """Walk back from the output to the cause, so that a mask's harmless -inf is not blamed."""
-    plan, graph, seen = simulator.plan, simulator.plan.graph, _extremes_in(simulator, batch)
+    plan, graph, seen = simulator.plan, simulator.plan.graph, extremes_in(simulator, batch)
 
     def state(tensor: str) -> tuple[bool, bool]:
         if tensor not in seen:
@@ -148,7 +149,7 @@ def _first_not_finite(simulator: Simulator, batch: Batch) -> Site:
             )
         return seen[tensor].has_nan, seen[tensor].has_infinity
 
-    tensor, node = max(graph.outputs, key=state), None
+    tensor, node = max(simulator.reach.tensors.values(), key=state), None
     while tensor in graph.producers and not graph.is_constant(tensor):
         node = graph.producers[tensor]
         # A mask's -inf is the cause only where nothing else is wrong.
@@ -170,7 +171,7 @@ def _first_not_finite(simulator: Simulator, batch: Batch) -> Site:
         return Site("not-finite", "constant", message, fix, nodes, (), (), "error", "data")
     message = f"{node.name} ({node.op}) writes the first tensor that is not finite, {tensor}"
     if simulator.rounds_floats and plan.dtype(tensor) == "fp16":
-        wide = _extremes_in(Simulator.exact(plan), batch).get(tensor, Extremes())
+        wide = extremes_in(Simulator.exact(plan), batch).get(tensor, Extremes())
         if wide.peak > FP16_MAX:
             message += f": it reaches {wide.peak:.3g}, and FP16 ends at 65504."
             return Site(

@@ -84,5 +84,8 @@ class UserMetric:
 
 
 def _copy(batch: Batch) -> Batch:
-    """Return a copy, which the metric may change."""
-    return {name: array.copy() for name, array in batch.items()}
+    """Return a copy, which the metric may change. What is no array comes back as it was given."""
+    return {
+        name: array[()] if array.dtype.hasobject and not array.ndim else array.copy()
+        for name, array in batch.items()
+    }

@@ -1,6 +1,8 @@
 """Holds what the user says about how outputs are to be judged."""
 
 import functools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from trtregions.accuracy.metric import Metric, UserMetric
@@ -8,16 +10,19 @@ from trtregions.accuracy.records import METRIC_SCOPES, TASKS
 from trtregions.data.samples import Samples
 from trtregions.data.sources import Data
 from trtregions.errors import InputError
+from trtregions.files.inputs import PathLike
 from trtregions.graph.model import Graph
+from trtregions.graph.runtime import with_libraries
 
 
 @dataclass(frozen=True)
 class MeasureOptions:
-    """The values of --task, --metric and --metric-on."""
+    """The values of --task, --metric, --metric-on and --ort-library."""
 
     task: str = "auto"
     metric: Metric | None = None
     metric_on: str = "batch"
+    ort_libraries: Sequence[PathLike] = ()
 
     def __post_init__(self) -> None:
         if self.task not in TASKS:
@@ -30,7 +35,16 @@ class MeasureOptions:
     @property
     def flags(self) -> dict[str, object]:
         """The flags that need data, each with None unless it was given."""
-        return {"--metric": self.metric, "--task": None if self.task == "auto" else self.task}
+        task = None if self.task == "auto" else self.task
+        return {
+            "--metric": self.metric,
+            "--task": task,
+            "--ort-library": self.ort_libraries or None,
+        }
+
+    def operators(self) -> AbstractContextManager[None]:
+        """Return the context in which models have the operators of the user's libraries."""
+        return with_libraries(self.ort_libraries)
 
     @functools.cached_property
     def user_metric(self) -> UserMetric | None:

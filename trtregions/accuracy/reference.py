@@ -10,6 +10,7 @@ from trtregions.accuracy.measure import Measure
 from trtregions.accuracy.metric import Case
 from trtregions.accuracy.options import MeasureOptions
 from trtregions.accuracy.parallel import parallel_map
+from trtregions.accuracy.reach import reach_of
 from trtregions.accuracy.scores import MetricValues, Scores
 from trtregions.accuracy.simulator import Simulator, Watcher
 from trtregions.data.samples import Samples
@@ -18,6 +19,7 @@ from trtregions.data.spool import Batch, Spool
 from trtregions.errors import InputError
 from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
+from trtregions.text.phrases import listing
 
 
 class ReferenceOutputs:
@@ -40,7 +42,10 @@ class ReferenceOutputs:
         self._places = {index: place for place, index in enumerate(split.all)}
         graph = reference.plan.graph
         inputs = _matched("input", list(graph.inputs), list(model.inputs), graph.label)
+        self.reach, offered = reach_of(model), reference.reach.tensors
         outputs = _matched("output", list(model.outputs), list(graph.outputs), model.label)
+        outputs = {n: other for n, other in outputs.items() if n in self.reach.outputs}
+        outputs |= {name: name for name in self.reach.ends}
 
         def run(index: int) -> Batch:
             batch = samples[index]
@@ -56,9 +61,16 @@ class ReferenceOutputs:
         for found in parallel_map(run, self._places):
             self._spool.append(found)
         if not self._spool[0]:
-            raise InputError(f"{model.label} has no output of numbers, so it has no accuracy.")
+            names = listing([f"{node.name} ({node.op})" for node in self.reach.plugins], 3)
+            raise InputError(
+                f"onnxruntime cannot run {names}, and {model.label} computes nothing ahead of it. "
+                "Give a library of that operator with --ort-library."
+                if names
+                else f"{model.label} has no output of numbers, so it has no accuracy."
+            )
+        tensors = {name: offered[other] for name, other in outputs.items() if other in offered}
         sized = graph.with_input_shapes(samples.shapes(inputs))
-        self.measure = measure or Measure(sized, outputs, samples, runs, options.task)
+        self.measure = measure or Measure(sized, tensors, samples, runs, options.task)
 
     @functools.cached_property
     def digest(self) -> str:

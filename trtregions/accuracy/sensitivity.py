@@ -87,7 +87,8 @@ def ranked_losses(
     """
     graph = plan.graph
     quantizers = sorted(
-        plan.edges,  # A weight's edge may stand at the top of the file, far from its layer.
+        (each for each in plan.edges if not plan.touches(each, reference.reach.blocked)),
+        # A weight's edge may stand at the top of the file, far from its layer.
         key=lambda each: min((graph.rank[node.id] for node in plan.readers(each)), default=0),
     )
     size = -(-len(quantizers) // MOST_GROUPS) or 1

@@ -11,6 +11,7 @@ import numpy as np
 
 from trtregions.accuracy.control_flow import run_control_flow
 from trtregions.accuracy.parallel import parallel_map
+from trtregions.accuracy.reach import reach_of
 from trtregions.accuracy.steps import Operand, Step, StepMaker
 from trtregions.data.spool import Batch
 from trtregions.graph.model import Graph
@@ -35,7 +36,8 @@ class Simulator:
     def __init__(self, plan: Plan, rounds_floats: bool = True) -> None:
         plan.model.source.require_weights()
         self.plan, self.rounds_floats = plan, rounds_floats
-        self._schedule = _Schedule(plan.graph)
+        self.reach = reach_of(plan.graph)
+        self._schedule = _Schedule(plan.graph, set(self.reach.tensors.values()))
         self._steps, self._outputs, _ = self._prepared(plan, self._schedule.nodes)
 
     @classmethod
@@ -44,7 +46,7 @@ class Simulator:
         return cls(plan.only([]), rounds_floats=False)
 
     def run(self, batch: Batch, watch: Watcher | None = None) -> Batch:
-        """Return the outputs that hold numbers."""
+        """Return the outputs that hold numbers, and the inputs of what cannot run."""
         run = self._start(batch, watch)
         run.execute(self._schedule.programs[None])
         return run.results(self._outputs)
@@ -113,7 +115,8 @@ class Simulator:
         maker, schedule = StepMaker(plan, self.rounds_floats), self._schedule
         with np.errstate(all="ignore"):
             steps = {node.key: maker.step(node) for node in nodes}
-            outputs = {name: maker.plain(name) for name in plan.graph.outputs}
+            outputs = {name: maker.plain(name) for name in self.reach.outputs}
+            outputs |= {name: maker.operand(*port) for name, port in self.reach.ends.items()}
         start = min(map(schedule.position, nodes), default=len(schedule.programs[None]))
         return Variant(steps, outputs, start)
 
@@ -126,9 +129,9 @@ class Simulator:
 class _Schedule:
     """The nodes that run for each sample, by subgraph, and the tensors that each frees."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, results: set[str]) -> None:
         self.graph = graph
-        needed = graph.ancestors(graph.outputs)
+        needed = graph.ancestors(results)
         self.nodes = [n for n in needed if n.id in graph.varying and n.op != BODY_INPUTS]
         self.programs: dict[Body | None, list[Node]] = defaultdict(list)
         for node in self.nodes:
@@ -140,7 +143,7 @@ class _Schedule:
             writer = graph.producers.get(tensor)
             if graph.scopes.get(node.key) != (writer and graph.scopes.get(writer.key)):
                 node = self.programs[None][self.position(node)]  # A loop may need it again.
-            if tensor not in graph.outputs:
+            if tensor not in results:
                 self.frees[node.key].append(tensor)
 
     def position(self, node: Node) -> int:

@@ -53,7 +53,7 @@ class StepMaker:
         is_narrowed = self._rounds_floats and node.key in self._plan.float_types
         narrowed = fp32_inputs(self._graph, node) if is_narrowed and node.op != "Cast" else []
         operands = [
-            self._operand(node, i, i in narrowed or (is_narrowed and not node.input(i)))
+            self.operand(node, i, i in narrowed or (is_narrowed and not node.input(i)))
             for i in range(count)
         ]
         return Step(node, [*operands, *map(self.plain, node.captures)], self._compute(node))
@@ -75,7 +75,8 @@ class StepMaker:
                 self._computed.update(zip(filter(None, node.outputs), results, strict=False))
         return self._computed[tensor]
 
-    def _operand(self, node: Node, position: int, is_narrowed: bool) -> Operand:
+    def operand(self, node: Node, position: int, is_narrowed: bool = False) -> Operand:
+        """Return one input of a node, as that node gets it."""
         plan, edge, tensor = self._plan, Edge.of(node, position), node.input(position)
         quantizer, factors = plan.quantizers.get(edge), plan.smoothing.get(edge)
         key = tensor, quantizer, id(factors), id(plan.shifts.get(edge)), is_narrowed

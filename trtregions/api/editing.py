@@ -37,6 +37,7 @@ def quantize(
     min_agreement: float | None = None,
     task: str = "auto",
     metric_on: str = "batch",
+    ort_libraries: Sequence[PathLike] = (),
 ) -> Quantization:
     """Quantize a float model for the TensorRT that `build` describes, and confirm it by a build.
 
@@ -52,7 +53,7 @@ def quantize(
         max_builds=max_builds,
         min_accuracy=min_accuracy,
         min_agreement=min_agreement,
-        measure=MeasureOptions(task, metric, metric_on),
+        measure=MeasureOptions(task, metric, metric_on, ort_libraries),
         progress=progress or silent,
     )
     quantized = quantize_model(model, request, precision, calib_cache)
@@ -76,6 +77,7 @@ def tune(
     min_agreement: float | None = None,
     task: str = "auto",
     metric_on: str = "batch",
+    ort_libraries: Sequence[PathLike] = (),
 ) -> Tuning:
     """Repair and improve a quantized model, keeping only edits that a rebuild shows to help.
 
@@ -90,7 +92,7 @@ def tune(
         max_builds=max_builds,
         min_accuracy=min_accuracy,
         min_agreement=min_agreement,
-        measure=MeasureOptions(task, metric, metric_on),
+        measure=MeasureOptions(task, metric, metric_on, ort_libraries),
         progress=progress or silent,
     )
     return tuning_result(tune_model(model, request, reference, min_similarity), request.output)

@@ -59,6 +59,8 @@ def draw(
     attribution = (
         engines_for(graph, source, progress).built if by == "kernels" or recorded else None
     )
+    if attribution and attribution.graph.bodies and by == "kernels":
+        shown = dot.select_nodes(attribution.graph, around, radius, all_nodes)
     target = attribution.built_by if attribution else None
     clusters: list[dot.Cluster] = []
     if by == "regions":

@@ -1,6 +1,7 @@
 """Offers `qdq` and `compare`: what a placement is, and which of two is better."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from trtregions.cost.difference import require_one_model
@@ -11,9 +12,11 @@ from trtregions.engine.workspace import workspace
 from trtregions.errors import InputError
 from trtregions.evidence.build import require_buildable
 from trtregions.evidence.sources import Source, engines_for
+from trtregions.files.inputs import PathLike
 from trtregions.findings.blockers import blocker_findings
 from trtregions.graph import ops
 from trtregions.graph.load import ModelLike, load_graph
+from trtregions.graph.subgraphs import flattened
 from trtregions.qdq.pairs import commonest_format
 from trtregions.qdq.units import node_units, operator_counts, scheme
 from trtregions.results.comparison import comparison_of
@@ -42,7 +45,7 @@ def inspect_qdq(
         sm=sm, gpu=gpu, release=release, deploy=deploy
     )  # checks that they are valid and agree
     target = Target(deploy or "tensorrt", gpu_named(gpu).sm if gpu else sm, release_of(release))
-    graph = load_graph(model)
+    graph = flattened(load_graph(model))
     counts = operator_counts(graph)
     return QdqReport(
         model=graph.label,
@@ -66,6 +69,7 @@ def compare(
     progress: Progress | None = None,
     task: str = "auto",
     metric_on: str = "batch",
+    ort_libraries: Sequence[PathLike] = (),
 ) -> Comparison:
     """Rank two placements of one model. Without `b`, B is `a` with no Q/DQ, and both are FP16.
 
@@ -98,8 +102,11 @@ def compare(
 
         rival = None if b is None else second
         float_model = None if reference is None else load_graph(reference)
-        options = MeasureOptions(task, metric, metric_on)
-        measured = accuracy_of_both(as_given, rival, data, float_model, options)
+        options = MeasureOptions(task, metric, metric_on, ort_libraries)
+        if isinstance(sources[0], BuildOptions):
+            as_given = sized(as_given, sources[0])
+        with options.operators():
+            measured = accuracy_of_both(as_given, rival, data, float_model, options)
     sides = [
         engines_for(first, sources[0], progress, second).deployed,
         engines_for(second, sources[1], progress, first).deployed,

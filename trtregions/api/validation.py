@@ -104,6 +104,6 @@ def save_layer_info(result: Validation, path: PathLike) -> None:
     """Write inspector JSON that `Recording(path)` reads back to the same result."""
     attribution = result._attribution
     text = layer_info_json(
-        attribution.engine, attribution.target, placement_digest(attribution.graph)
+        attribution.engine, attribution.target, placement_digest(attribution.graph.unflattened)
     )
     write_report(path, text, [*source_files(attribution.graph), result.evidence.file])

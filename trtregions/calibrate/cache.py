@@ -3,15 +3,31 @@
 import math
 import re
 import struct
+from collections.abc import Mapping
+from typing import NamedTuple
 
+import numpy as np
+
+from trtregions.accuracy.ranges import Distribution, best_limit
 from trtregions.errors import InputError
 from trtregions.files.inputs import PathLike, read_text
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.qdq.formats import INT8
+from trtregions.text.phrases import listing
+
+# Entropy calibration clips on purpose, but not this share of a tensor's energy.
+_MOST_ERROR, _TIMES_THE_LEAST = 0.05, 10
 
 
-def read_ranges(path: PathLike, graph: Graph) -> dict[str, float]:
+class Cache(NamedTuple):
+    """The ranges of a calibration cache, by tensor."""
+
+    path: str
+    ranges: dict[str, float]
+
+
+def read_cache(path: PathLike, graph: Graph) -> Cache:
     """Return the range of each tensor in a cache that was made for `graph`.
 
     After the header, each line has a tensor's name and its FP32 scale in hexadecimal.
@@ -38,7 +54,25 @@ def read_ranges(path: PathLike, graph: Graph) -> dict[str, float]:
             f"{path} names no tensor that {graph.label} computes, so it is from another model or "
             "another export. Give the ONNX file that it was made with, or use --calib."
         )
-    return ranges
+    return Cache(str(path), ranges)
+
+
+def misfit_warning(cache: Cache, seen: Mapping[str, Distribution]) -> str | None:
+    """Return a warning if some of a cache's ranges ruin the values that the data gives."""
+    misfits = []
+    for tensor, values in seen.items():
+        if tensor in cache.ranges and values.is_usable:
+            error = values.errors(np.array([cache.ranges[tensor]]))[0]
+            energy, least = values.mean(values.values**2).sum(), best_limit([(values, None)])[1]
+            if error > max(_MOST_ERROR * energy, _TIMES_THE_LEAST * least):
+                misfits.append(f"{tensor} has {cache.ranges[tensor]:.3g} for {values.peak:.3g}")
+    if not misfits:
+        return None
+    return (
+        f"The calibration cache {cache.path} does not fit the data. As its range against the "
+        f"data's peak, {listing(misfits, 3)}. Check that both had the same pre-processing, or "
+        "leave out --calib-cache."
+    )
 
 
 def ranges_for(graph: Graph, cached: dict[str, float]) -> dict[str, float]:

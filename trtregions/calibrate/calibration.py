@@ -8,6 +8,7 @@ from typing import NamedTuple
 from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.ranges import Distribution, best_limit
 from trtregions.calibrate.bias_correction import correct_biases
+from trtregions.calibrate.cache import Cache, misfit_warning
 from trtregions.calibrate.channels import channel_axis, direct_ports
 from trtregions.calibrate.smoothing import find_smoothable, importance, smooth, weight_profile
 from trtregions.graph import ops
@@ -27,17 +28,19 @@ class Calibration(NamedTuple):
     rescaled: list[Quantizer]  # of activations
     weights: list[Node]  # the layers whose weights have new scales
     smoothed: list[Node]
+    unreached: frozenset[str] = frozenset()  # the layers in subgraphs that the data never enters
+    warning: str | None = None  # that the cache does not fit the data
 
 
 def calibrate(
     plan: Plan,
     evaluator: Evaluator | None,
     protected: Container[str],
-    given: Mapping[str, float] | None = None,
+    cache: Cache | None = None,
 ) -> Calibration:
     """Give new scales to every quantizer that neither is nor feeds a `protected` node.
 
-    `given` has ranges from elsewhere. They rule out smoothing, and without data they are all.
+    A cache's ranges rule out smoothing, and without data they are all.
     """
     plan = replace(plan, smoothing={}, bias_corrections={})
     editable = [each for each in plan.edges if _is_editable(plan, each, protected)]
@@ -45,24 +48,30 @@ def calibrate(
     plan, weights = _at_their_layers(plan, set(editable))
     seen: dict[Quantizer, Distribution] = {}
     smoothed: list[Node] = []
+    unreached: frozenset[str] = frozenset()
     if evaluator:
         # Smoothing widens some of a weight's channels, which ruins one scale for them all.
-        can_smooth = not given and plan.graph.opset >= FIRST_OPSET_WITH_AXIS
+        can_smooth = not cache and plan.graph.opset >= FIRST_OPSET_WITH_AXIS
         candidates = find_smoothable(plan, activations, weights, protected) if can_smooth else []
         axes = {each.tensor: channel_axis(plan, each) for each in activations}
         axes.update((each.tensor, c.axis) for c in candidates for each in c.quantizers)
-        measured = evaluator.distributions(plan, axes)
+        inner = [
+            n.key for n in plan.graph.working_nodes(ops.CONV_MATMUL) if n.key in plan.graph.scopes
+        ]
+        measured = evaluator.distributions(plan, dict.fromkeys(inner) | axes)
+        unreached = frozenset(key for key in inner if not measured[key].length)
         seen = {each: measured[each.tensor] for each in activations}
         plan, seen, smoothed = smooth(plan, candidates, seen)
     groups = _weight_groups(plan, weights) | _activation_groups(
-        plan, activations, seen, given or {}
+        plan, activations, seen, cache.ranges if cache else {}
     )
     firsts = {each: plan.edges[each][0] for each in activations if each in groups}
     plan = plan.regroup(groups)
     rescaled = {plan.quantizers[edge]: seen.get(old) for old, edge in firsts.items()}
     plan = correct_biases(plan, {q: d for q, d in rescaled.items() if d}, weights, protected)
     layers = [plan.model.node(edge.node) for edge in weights]
-    return Calibration(plan, list(rescaled), layers, smoothed)
+    warning = misfit_warning(cache, {q.tensor: d for q, d in seen.items()}) if cache else None
+    return Calibration(plan, list(rescaled), layers, smoothed, unreached, warning)
 
 
 def range_of(distribution: Distribution, group: ScaleGroup) -> float:

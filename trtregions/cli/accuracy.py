@@ -21,18 +21,20 @@ from trtregions.cli import flags, output
     "tenth of the objects is lost.",
 )
 @flags.fail_on
+@flags.shape
 @flags.gpu
 @flags.sm
 @flags.json_output
 @flags.html_output
 @flags.verbose
 @flags.config
-def command(model: str, data: str, reference: str | None, **given: Any) -> None:
+def command(model: str, **given: Any) -> None:
     """Measure the loss against the float model, and find the pairs that cause it."""
     output.check_paths()
-    settings = flags.picked(given, "gpu", "sm")
+    settings = flags.picked(given, "data", "reference", "gpu", "sm")
+    settings["shapes"] = flags.sizes(given)
     with output.progress() as progress:
-        result = trtregions.measure_accuracy(model, data, reference, progress=progress, **settings)
+        result = trtregions.measure_accuracy(model, progress=progress, **settings)
     floor = given["fail_under"]
     output.editing_report(result, given).accuracy(result, floor)
     output.write_html(result, given["html"] if result.accuracy is not None else None)

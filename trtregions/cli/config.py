@@ -81,7 +81,9 @@ def _default(option: click.Option, key: str, value: Any, file: Path) -> Any:
     if option.is_flag:
         return value
     texts = list(map(str, items))
-    if isinstance(option.type, click.Path):
+    # A preset's name has no suffix, and a file's does.
+    is_file = option.name == "preprocess" and bool(Path(texts[0]).suffix)
+    if isinstance(option.type, click.Path) or is_file:
         texts = [
             text if text == "-" else str(file.parent / Path(text).expanduser()) for text in texts
         ]

@@ -1,5 +1,6 @@
 """Defines the flags that commands share, and turns them into the API's options."""
 
+import re
 import shlex
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,11 +8,13 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
+import trtregions
 from trtregions.accuracy.records import METRIC_SCOPES, TASKS
 from trtregions.cli.config import apply_config
 from trtregions.cli.shapes import parse_dims, parse_shapes
 from trtregions.engine.options import BACKENDS, BuildOptions, Recording, Shapes
 from trtregions.errors import InputError
+from trtregions.files.inputs import RESIZES
 from trtregions.findings.records import SEVERITIES
 from trtregions.regions.options import SEARCHES, SearchOptions
 from trtregions.targets.target import COMPILERS
@@ -201,6 +204,13 @@ measure = _together(
         default="batch",
         help="Call the metric on each batch, or once on lists of all, as a ranking or mAP needs.",
     ),
+    click.option(
+        "--ort-library",
+        "ort_libraries",
+        type=PATH,
+        multiple=True,
+        help="onnxruntime custom-operator library, to run through a plugin. Repeatable.",
+    ),
 )
 min_agreement = click.option(
     "--min-agreement",
@@ -211,22 +221,57 @@ min_agreement = click.option(
 )
 
 
+def _colour(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> list[float] | None:
+    try:
+        return [float(n) for text in texts for n in re.findall(r"[^\s,;()\[\]]+", text)] or None
+    except ValueError:
+        raise click.BadParameter("write one number, or three as in 0.485,0.456,0.406.") from None
+
+
 def data(flag: str, required: bool = False) -> Callable[[Any], Any]:
-    """Return the flag for samples, under the name that a command has for it."""
-    return click.option(
-        flag,
-        "--data-loader-script",
-        flag.removeprefix("--"),
-        type=PATH,
-        required=required,
-        help="Samples: an .npz or .npy file, a folder of them, Polygraphy's JSON, or a script "
-        "FILE.py[:FUNCTION] that yields dictionaries of inputs.",
+    """Return the flags for samples, under the name that a command has for them."""
+    return _together(
+        click.option(
+            flag,
+            "--data-loader-script",
+            flag.removeprefix("--"),
+            type=PATH,
+            required=required,
+            help="Samples: an .npz or .npy file, a folder of those or of images, Polygraphy's "
+            "JSON, or a script FILE.py[:FUNCTION] that yields dictionaries of inputs.",
+        ),
+        click.option(
+            "--preprocess",
+            metavar="imagenet|yolo|FILE",
+            help="How images become inputs. FILE is a Hugging Face preprocessor_config.json or a "
+            "DeepStream nvinfer configuration.",
+        ),
+        click.option("--resize", type=click.Choice(RESIZES), help="How images get their size."),
+        click.option(
+            "--mean",
+            multiple=True,
+            callback=_colour,
+            metavar="R,G,B",
+            help="Subtracted from pixels of 0 to 1; of 0 to 255 if this or --std has a number "
+            "above 1. In the model's order of channels.",
+        ),
+        click.option(
+            "--std", multiple=True, callback=_colour, metavar="R,G,B", help="Then divides them."
+        ),
+        click.option("--bgr", is_flag=True, help="The model reads blue first."),
     )
 
 
-def picked(flags: Flags, *names: str) -> Flags:
-    """Return these flags and those of `measure`, as keyword arguments of the API."""
-    return {name: flags[name] for name in (*names, "task", "metric", "metric_on")}
+def picked(flags: Flags, data: str, *names: str) -> Flags:
+    """Return these flags, the samples and those of `measure`, as keyword arguments of the API."""
+    samples = flags[data]
+    recipe = {name: flags[name] for name in ("preprocess", "resize", "mean", "std", "bgr")}
+    if any(recipe.values()):
+        if samples is None:
+            raise InputError(f"The pre-processing is for a folder of images. Give --{data} too.")
+        samples = trtregions.Images(samples, **recipe)
+    shared = "task", "metric", "metric_on", "ort_libraries"
+    return {data: samples} | {name: flags[name] for name in (*names, *shared)}
 
 
 def search_options(flags: Flags) -> SearchOptions:

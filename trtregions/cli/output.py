@@ -26,7 +26,7 @@ STANDARD_OUTPUT = "-"
 _MODELS = "model model_option models a b reference"
 _INPUTS = (
     f"{_MODELS} regions layer_info profile layer_info_a layer_info_b profile_a profile_b calib "
-    "calib_cache data metric config"
+    "calib_cache data metric config preprocess ort_libraries"
 )
 _OUTPUTS = "json_path html csv save_layer_info output"
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from trtregions.cost.estimate import estimate_ms
 from trtregions.cost.totals import Costs
 from trtregions.engine.kernels import Kernel
 from trtregions.graph import dtypes, ops
@@ -93,5 +92,5 @@ class Gains:
             bytes=(work.bytes or 0) + narrow,
             weight_bytes=2 * (work.weight_bytes or 0),
         )
-        then = estimate_ms(wide, self._costs.gpu)
+        then = self._costs.estimate(kernel, wide)
         return None if now is None or then is None else max(then - now, 0.0)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from trtregions.cost.estimate import estimate_ms
 from trtregions.cost.totals import Costs
 from trtregions.engine.kernels import Kernel
 from trtregions.engine.layers import LayerTensor
@@ -59,5 +58,5 @@ def _share(saving: Saving, costs: Costs) -> float:
         bytes=max(0, (work.bytes or 0) - saving.bytes),
         weight_bytes=int((work.weight_bytes or 0) * min(width, 1)),
     )
-    after = estimate_ms(work, costs.gpu)
+    after = costs.estimate(saving.kernel, work)
     return max(0.0, 1 - after / before) if before and after else 0.0

@@ -9,8 +9,10 @@ from trtregions.cost.work import Work, work_of
 from trtregions.engine.kernels import Kernel
 from trtregions.engine.records import Evidence
 from trtregions.graph.model import Graph
+from trtregions.graph.trips import trips
 from trtregions.match.attribution import Attribution
 from trtregions.targets.target import Target
+from trtregions.text.phrases import count, listing
 
 _MIN_ESTIMATED_SHARE = 0.9
 _UNCHECKED_TYPES = ("fp8", "int4", "fp4")
@@ -30,7 +32,8 @@ class Costs:
         self._evidence = evidence
         was_built_here = evidence.source != "file" or bool(evidence.recorded_from)
         self.works: list[Work] = [work_of(kernel, graph, was_built_here) for kernel in kernels]
-        self.estimates = [estimate_ms(work, self.gpu) for work in self.works]
+        self._graph = graph
+        self.estimates = [self.estimate(kernel, self.works[kernel.id]) for kernel in kernels]
         self.is_measured = any(kernel.layer.ms is not None for kernel in kernels)
 
     @classmethod
@@ -38,6 +41,11 @@ class Costs:
         """Return the costs of an attribution's kernels on its target."""
         evidence = attribution.engine.evidence
         return cls(attribution.kernels, evidence, attribution.target, attribution.graph)
+
+    def estimate(self, kernel: Kernel, work: Work) -> float | None:
+        """Return the time of all of a kernel's runs, if each did this work."""
+        once = estimate_ms(work, self.gpu)
+        return once and once * kernel.runs
 
     def ms(self, kernel: Kernel) -> float:
         """Return a kernel's time: measured where the engine has a profile, else estimated.
@@ -91,6 +99,7 @@ class Costs:
             )
         if self.estimated_ms() is None:
             return notes
+        notes += _control_flow_notes(self._graph) if self._graph else []
         if self.target.gpu is None:
             notes.append(
                 f"Estimates assume the GPU is {with_article(self.gpu.name)}; --gpu names yours."
@@ -115,6 +124,18 @@ class Costs:
         for kernel in self.kernels if self.total_ms() is not None else ():
             parts[label(kernel)] += self.ms(kernel)
         return dict(sorted(parts.items(), key=lambda part: -part[1]))
+
+
+def _control_flow_notes(graph: Graph) -> list[str]:
+    """Return what the estimates assume of each If, Loop and Scan."""
+    owners = [graph.producers[key] for key in graph.bodies]
+    loops = {owner.name: trips(graph, owner) for owner in owners if owner.op != "If"}
+    notes = ["Estimates take each branch of an If half of the time."] * (len(loops) < len(owners))
+    if known := [f"{count(n, 'trip')} of {name}" for name, n in loops.items() if n is not None]:
+        notes.append(f"Estimates count {listing(known, 3)}.")
+    if unknown := [name for name, n in loops.items() if n is None]:
+        notes.append(f"The data decides the trips of {listing(unknown, 3)}. Estimates count one.")
+    return notes
 
 
 def with_article(gpu_name: str) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import onnx
 
+from trtregions.data.extras import by_sample, joined
 from trtregions.data.sources import Column, Data, Group, groups
 from trtregions.data.spool import Batch, Spool
 from trtregions.errors import InputError
@@ -18,6 +19,8 @@ from trtregions.graph import dtypes
 from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
 from trtregions.graph.tensor_types import Shape
+
+Dims = tuple[int, ...]
 
 
 class Samples:
@@ -28,13 +31,12 @@ class Samples:
         self._graph, self._spool = graph, Spool()
         self.inputs = list(graph.inputs)
         self.notes: list[str] = []
+        self.all_shapes: list[dict[str, Dims]] = []  # of each batch's inputs
         self._starts, self._labels = [0], list[str]()  # each batch's first sample, and its file
         short: Batch = {}
-        for group in groups(data, graph.inputs):
+        for group in groups(data, graph, self.notes):
             for batch in _batches(group, graph, keep_labels):
-                if short.keys() == batch.keys():
-                    batch = {name: np.concatenate([short[name], batch[name]]) for name in batch}
-                short = self._store(batch, group.label)
+                short = self._store(batch, short, group.label)
         left = len(next(iter(short.values()))) if short else 0
         if not len(self):
             raise InputError(
@@ -65,9 +67,8 @@ class Samples:
 
     def shapes(self, names: Mapping[str, str] | None = None) -> dict[str, tuple[int, ...]]:
         """Return the first batch's shapes. `names` maps another model's inputs to those here."""
-        first = self[0]
         pairs = names or {name: name for name in self._graph.inputs}
-        return {name: first[own].shape for name, own in pairs.items()}
+        return {name: self.all_shapes[0][own] for name, own in pairs.items()}
 
     def rows(self, batch: Batch) -> int:
         """Return how many samples a batch holds."""
@@ -81,24 +82,31 @@ class Samples:
         self._spool.append(batch)
         self._starts.append(self._starts[-1] + self.rows(batch))
         self._labels.append(label)
+        self.all_shapes.append({name: batch[name].shape for name in self.inputs})
 
-    def _store(self, batch: Batch, label: str) -> Batch:
+    def _store(self, batch: Batch, waiting: Batch, label: str) -> Batch:
         """Store a full batch, and return the samples that wait for a fixed batch size to fill."""
         size, inputs = self._batch_size(), self._graph.inputs
-        if all(_fits(batch[name].shape, known.shape) for name, known in inputs.items()):
+        if not waiting and all(_fits(batch[n].shape, known.shape) for n, known in inputs.items()):
             self._append(batch, label)
             return {}
-        lengths = {len(array) if array.ndim else 0 for array in batch.values()}
-        if not size or len(lengths) > 1:
+        lengths = {len(batch[name]) if batch[name].ndim else 0 for name in inputs}
+        is_alike = all(waiting[n].shape[1:] == batch[n].shape[1:] for n in inputs if waiting)
+        if not size or len(lengths) > 1 or not is_alike:
             shapes = ", ".join(f"{name} {batch[name].shape}" for name in inputs)
             raise InputError(
-                f"The data ends in a batch that does not fit {self._graph.label}: {shapes}. "
-                "Give a whole number of batches."
+                f"{label} has samples that make no batch for {self._graph.label}: {shapes}. "
+                "Give whole batches."
             )
-        if lengths.pop() < size:
-            return batch
-        self._append({name: array[:size] for name, array in batch.items()}, label)
-        return {name: array[size:] for name, array in batch.items()}
+        length = lengths.pop()
+        batch = {name: by_sample(array, length) for name, array in batch.items()}
+        if waiting:
+            batch = {name: joined(waiting[name], batch[name]) for name in batch if name in waiting}
+        total = len(batch[self.inputs[0]])
+        if total >= size:
+            self._append({name: array[:size] for name, array in batch.items()}, label)
+        rest = {name: array[size if total >= size else 0 :] for name, array in batch.items()}
+        return rest if total != size else {}
 
 
 def _batches(group: Group, graph: Graph, keep_labels: bool) -> Iterator[Batch]:
@@ -128,9 +136,6 @@ def _batches(group: Group, graph: Graph, keep_labels: bool) -> Iterator[Batch]:
                 array = columns[name].take(math.prod(found[index])).reshape(found[index])
                 batch[name] = _typed(group, name, array, graph) if name in graph.inputs else array
         yield dict(batch)
-
-
-Dims = tuple[int, ...]
 
 
 def _batch_shapes(group: Group, name: str, given: Dims, declared: Shape | None) -> list[Dims]:

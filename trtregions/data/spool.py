@@ -21,6 +21,7 @@ class Spool:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._entries: list[tuple[int, tuple[str, ...]]] = []
+        self._objects: list[Batch] = []  # what NumPy could store only as a pickle
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -29,8 +30,10 @@ class Spool:
     def append(self, batch: Mapping[str, Array]) -> None:
         with self._lock:
             try:
-                self._entries.append((self._file.seek(0, 2), tuple(batch)))
-                for array in batch.values():
+                plain = {name: a for name, a in batch.items() if not a.dtype.hasobject}
+                self._objects.append({n: a for n, a in batch.items() if n not in plain})
+                self._entries.append((self._file.seek(0, 2), tuple(plain)))
+                for array in plain.values():
                     np.save(self._file, array, allow_pickle=False)
             except OSError as error:
                 raise InputError(
@@ -50,4 +53,4 @@ class Spool:
         offset, names = self._entries[index]
         with self._lock:
             self._file.seek(offset)
-            return {name: np.load(self._file) for name in names}
+            return {name: np.load(self._file) for name in names} | self._objects[index]

@@ -27,6 +27,7 @@ from trtregions.files.inputs import PathLike
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.graph.staging import StagedModel
+from trtregions.graph.subgraphs import flattened
 from trtregions.qdq.pairs import format_of
 
 _Result = dict[str, Any]
@@ -133,7 +134,8 @@ def _build(staged: StagedModel, job: Job, options: BuildOptions, progress: Progr
 
 def _for_model(job: Job, graph: Graph, staged: StagedModel, ranges: dict[str, Range]) -> Job:
     """Return the job with the model's quantized types, half types and shape ranges."""
-    stored = {format_of(graph, node).signed.dtype for node in graph.nodes if node.op in ops.QDQ}
+    flat = flattened(graph)
+    stored = {format_of(flat, node).signed.dtype for node in flat.nodes if node.op in ops.QDQ}
     return dataclasses.replace(
         job,
         quantized_types=sorted(stored),

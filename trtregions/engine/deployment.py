@@ -10,6 +10,7 @@ from trtregions.engine.workspace import workspace
 from trtregions.errors import InputError
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
+from trtregions.graph.subgraphs import flattened
 from trtregions.qdq.formats import NVFP4
 from trtregions.qdq.pairs import format_of
 from trtregions.targets import facts, gpus
@@ -117,7 +118,7 @@ def _with_usual_typing(target: Target, fp16: bool, graphs: tuple[Graph, ...]) ->
     what stays in FP32, so it is built strongly typed.
     """
     can = target.compiler == "tensorrt" and (not target.release or target.ask(facts.WEAK_TYPING))
-    is_usual = any(graph.has_activation_qdq and not half_types(graph) for graph in graphs)
+    is_usual = any(g.has_activation_qdq and not half_types(g) for g in map(flattened, graphs))
     return target._replace(allows_fp16=bool(can and (fp16 or is_usual)))
 
 

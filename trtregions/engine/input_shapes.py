@@ -71,6 +71,11 @@ def optimal_shapes(ranges: dict[str, Range]) -> dict[str, Dims]:
     return {name: given.opt for name, given in ranges.items() if not given.holds_values}
 
 
+def largest_shapes(ranges: dict[str, Range]) -> dict[str, Dims]:
+    """Return the max shape of each input, except of the shape-tensor inputs."""
+    return {name: given.max for name, given in ranges.items() if not given.holds_values}
+
+
 def sized(graph: Graph, options: BuildOptions) -> Graph:
     """Return the graph with its dynamic inputs fixed at the opt shapes of `options`."""
     return graph.with_input_shapes(optimal_shapes(shape_ranges(graph, options)))

@@ -15,6 +15,7 @@ class Kernel(NamedTuple):
     precision: str | None
     nodes: tuple[int, ...] = ()  # those whose home it is; attribution adds them
     mentions: tuple[int, ...] = ()  # all that it names
+    runs: float = 1  # in one inference: a loop's trips, or a half in a branch
 
     @property
     def computed_elsewhere(self) -> list[int]:

@@ -37,5 +37,6 @@ class Wiring:
 
     def writes_an_output(self, kernel: Kernel) -> bool:
         """Tell whether a kernel is known to write an output of the model."""
-        is_named = kernel.layer.name.startswith("Reformatting CopyNode for Output")
+        layer = kernel.layer
+        is_named = bool(layer.outputs) and layer.name.startswith("Reformatting CopyNode for Output")
         return kernel.id == len(self.sinks) - 1 or (is_named and not self.sinks[kernel.id])

@@ -31,12 +31,18 @@ from trtregions.text.phrases import listing
 
 
 def build(
-    graph: Graph, options: BuildOptions, target: Target, progress: Progress, explain: bool = True
+    graph: Graph,
+    options: BuildOptions,
+    target: Target,
+    progress: Progress,
+    explain: bool = True,
+    around_plugins: bool = False,
 ) -> EngineInfo:
     """Build a model's engine with the backend that `options` name, or predict it.
 
     A BuildError carries every blocker, where the parser names only the first. With `explain`, a
-    failure that no blocker explains is reduced to the nodes that cause it.
+    failure that no blocker explains is reduced to the nodes that cause it. With `around_plugins`,
+    RTX may leave out the plugins that classic TensorRT will have.
     """
     if options.backend in ("predict", "mock"):
         return _predict(graph, options, target)
@@ -46,7 +52,9 @@ def build(
     except UnfinishedBuildError:
         raise
     except BuildError as error:
-        engine = _build_despite(error, sized(graph, own), own, target, progress, explain)
+        stands_in = own.backend == "rtx" and target.compiler != "rtx"
+        tolerated = {"rtx", "plugin"} if around_plugins and stands_in else {"rtx"}
+        engine = _build_despite(error, sized(graph, own), own, target, progress, explain, tolerated)
     built_for = engine.evidence.built_by
     notes = fallback_notes(options, gpu_driver.current_gpu())
     if built_for.compiler == "rtx" and built_for.sm != target.sm and own.sm:
@@ -74,8 +82,9 @@ def _build_despite(
     target: Target,
     progress: Progress,
     explain: bool,
+    tolerated: set[str],
 ) -> EngineInfo:
-    """Recover from a failed build by leaving out the operators that only RTX lacks.
+    """Recover from a failed build by leaving out the operators whose cause is `tolerated`.
 
     Any other failure is raised again, with its blockers and what else could be learned about it.
     """
@@ -89,7 +98,7 @@ def _build_despite(
     error.findings = tuple(f for f in found if f.severity == "error" or f.cause == "plugin")
     blocking = [f for f in error.findings if not builds_anyway(f.code, f.cause)]
     lacking = partial.unbuildable(graph, builder, bool(options.plugins or options.dynamic_plugins))
-    is_fatal = any(f.cause != "rtx" for f in blocking)
+    is_fatal = any(f.cause not in tolerated for f in blocking)
     if lacking and all(f.code == UNSUPPORTED for f in blocking) and (explain or not is_fatal):
         engine = partial.built_around(graph, lacking, build_part, progress)
         if engine and not is_fatal:

@@ -11,6 +11,12 @@ from trtregions.errors import InputError
 
 PathLike = str | os.PathLike[str]
 MAX_TEXT_BYTES = 1 << 30
+ARRAY_SUFFIXES = (".npy", ".npz")
+IMAGE_SUFFIXES = (
+    ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm",
+    ".pgm",
+)  # fmt: skip
+RESIZES = ("stretch", "crop", "letterbox")
 
 
 def read_bytes(path: PathLike, what: str, limit: int) -> bytes:
@@ -40,6 +46,18 @@ def first_bytes(path: PathLike, count: int) -> bytes:
             with Path(path).open("rb") as file:
                 return file.read(count)
     return b""
+
+
+def files_in(folder: PathLike) -> list[Path]:
+    """Return a folder's files in order, with those of its subfolders and without hidden ones."""
+    found: list[Path] = []
+    seen: set[str] = set()  # A link may lead back up.
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        is_new = os.path.realpath(parent) not in seen
+        seen.add(os.path.realpath(parent))
+        folders[:] = [name for name in sorted(folders) if is_new and not name.startswith(".")]
+        found += [Path(parent, name) for name in names if is_new and not name.startswith(".")]
+    return sorted(found)
 
 
 def script_parts(reference: str) -> tuple[str, str] | None:

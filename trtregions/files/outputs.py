@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trtregions.errors import InputError
-from trtregions.files.inputs import PathLike, first_bytes
+from trtregions.files.inputs import ARRAY_SUFFIXES, IMAGE_SUFFIXES, PathLike, files_in, first_bytes
 
 _SNIFFED_BYTES = 1 << 16
 _REPORT_STARTS = (b"\x89PNG", b"%PDF", b"\xff\xfe{\0", b"\xff\xfe[\0")  # PowerShell writes UTF-16.
@@ -42,12 +42,20 @@ def check_output(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None
             return
         if not target.is_file():
             raise InputError(f"Cannot write {target}: it is not a regular file.")
-        if any(source and Path(source).exists() and target.samefile(source) for source in inputs):
+        if any(path.exists() and target.samefile(path) for path in _files(inputs)):
             raise InputError(f"{target} is an input of this run. Choose another output path.")
         if not os.access(target, os.W_OK):
             raise InputError(f"Cannot write {target}: it is read-only. Choose another path.")
     except (OSError, RuntimeError) as error:  # The second is a loop of symlinks.
         raise InputError(f"Cannot write {target}: {getattr(error, 'strerror', error)}.") from None
+
+
+def _files(inputs: Iterable[PathLike | None]) -> Iterator[Path]:
+    """Yield the inputs, and for a folder the samples in it."""
+    for path in map(Path, filter(None, inputs)):
+        inside = files_in(path) if path.is_dir() else []
+        yield path
+        yield from (f for f in inside if f.suffix.lower() in (*ARRAY_SUFFIXES, *IMAGE_SUFFIXES))
 
 
 def check_report(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:

@@ -5,6 +5,7 @@ from trtregions.findings.sites import Site, group_sites
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
+from trtregions.graph.subgraphs import flattened
 from trtregions.match.attribution import Attribution
 from trtregions.qdq.blockers import blockers, builds_anyway
 from trtregions.qdq.operators import UNSUPPORTED
@@ -49,6 +50,7 @@ def _left_out(nodes: list[Node], target: Target) -> Site:
 
 def blocker_findings(graph: Graph, target: Target) -> list[Finding]:
     """Return all blockers. They point to `tune` only if it can repair every error."""
+    graph = flattened(graph)
     found, sites = list(blockers(graph, target)), []
 
     def is_mended(blocker: Blocker) -> bool:

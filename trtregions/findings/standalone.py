@@ -12,7 +12,9 @@ from trtregions.findings.lookups import (
 )
 from trtregions.findings.sites import Site
 from trtregions.graph import dtypes, ops
+from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
+from trtregions.graph.subgraphs import BODY_INPUTS
 from trtregions.graph.walks import destinations, origin, ports_reading
 from trtregions.match.attribution import Attribution
 from trtregions.plan.moves import Move
@@ -56,6 +58,8 @@ def standalone_qdq(attribution: Attribution) -> Iterator[Site]:
             message = f"{node.name} expands a weight to float on every run, in a kernel of its own."
         elif maker is None or any(n.output in graph.outputs for n in attribution.members(kernel)):
             continue  # Something has to convert at the model's edge.
+        elif node.op in ops.QUANTIZE and _is_float_boundary(graph, maker, node):
+            continue  # And so at a subgraph's.
         elif narrow(kernel.layer.inputs) and narrow(kernel.layer.outputs) and len(qdq) > 1:
             cause, fix = "requantize", "Keep one of the two pairs, or give them one scale."
             message = (
@@ -88,6 +92,12 @@ def standalone_qdq(attribution: Attribution) -> Iterator[Site]:
         yield Site(
             "standalone-qdq", cause, message, fix, [maker] if maker else [], qdq, removed([kernel])
         )
+
+
+def _is_float_boundary(graph: Graph, maker: Node, q: Node) -> bool:
+    """Tell whether a Q's values come into its subgraph, or out of one."""
+    is_captured = graph.scopes.get(maker.key) != graph.scopes.get(q.key)
+    return is_captured or maker.key in graph.bodies or maker.op == BODY_INPUTS
 
 
 def _takes_8_bits(attribution: Attribution, node: Node) -> bool:

@@ -34,6 +34,10 @@ _EXPLANATIONS = {
         "its activation's pair is on the wrong side of {maker}",
         "Move the pair after {maker}, directly ahead of the operator.",
     ),
+    "dq-outside": (
+        "its activation's DQ stands outside the subgraph that it is in",
+        "Move the DQ into the branch or the loop's body, directly ahead of the operator.",
+    ),
     "mixed-types": (
         "its operands are quantized to different types",
         "Quantize both operands to one type.",
@@ -66,6 +70,7 @@ _OPERAND_FIXES = {
     "weight-axis": "requantize-weight",
     "per-channel-activation": "per-tensor-activation",
     "wrong-side": "add-pair",
+    "dq-outside": "move-pair",
 }
 
 

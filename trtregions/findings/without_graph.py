@@ -71,6 +71,9 @@ def _reason(kernel: Kernel, wiring: Wiring) -> str:
         reader, writer = (
             (_short(named[2]), writer) if named[1] == "Input" else (reader, _short(named[2]))
         )
+    if not layer.type:
+        place = f" ahead of {reader}" if reader else f" after {writer}" if writer else ""
+        return f"The reason for this copy{place} is unknown: the layer info has only names."
     action = "Changes a tensor's memory layout"  # TensorRT 10 mostly leaves the formats out.
     if read != written and read and written:
         verb = {"type": "Converts", "layout": "Rearranges"}.get(change, f"{change.capitalize()}s")

@@ -18,6 +18,14 @@ class Graph(Topology):
     Local functions are inlined, as TensorRT's parser inlines them.
     """
 
+    flattened_from: Graph | None = None
+
+    @property
+    def unflattened(self) -> Graph:
+        """The graph as its model has it, with each subgraph inside its owner."""
+        source = self.flattened_from
+        return source.with_input_shapes(self.input_shapes) if source else self
+
     @cached_property
     def types(self) -> dict[str, TensorType]:
         return infer_types(self)

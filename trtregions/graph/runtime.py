@@ -2,15 +2,66 @@
 
 import functools
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from trtregions.errors import InputError
+from trtregions.files.inputs import PathLike
+from trtregions.graph import dtypes, ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.single_node import Operand, node_as_model
+
+_libraries: ContextVar[tuple[str, ...]] = ContextVar("libraries", default=())
+_LACKS_OPERATOR = re.compile(
+    "not a registered function|No Op registered|not find an implementation"
+)
+
+
+@contextmanager
+def with_libraries(paths: Sequence[PathLike]) -> Iterator[None]:
+    """Let operators come from these custom-operator libraries too, until the block ends."""
+    libraries = tuple(str(Path(path).resolve()) for path in paths)
+    for given, library in zip(paths, libraries, strict=True):
+        try:
+            _options((library,))
+        except Exception as error:  # onnxruntime's errors have no common base class.
+            raise InputError(
+                f"onnxruntime cannot load {given}: {_cause(error)} --ort-library takes a library "
+                "of custom operators for onnxruntime, and --plugin one for TensorRT."
+            ) from None
+    token = _libraries.set(libraries)
+    try:
+        yield
+    finally:
+        _libraries.reset(token)
+
+
+def can_run(graph: Graph, node: Node) -> bool:
+    """Tell whether onnxruntime has a node's operator, as it has not most of TensorRT's plugins."""
+    if node.op in ops.QDQ or onnx.defs.has(node.op, graph.domain(node).removeprefix("ai.onnx")):
+        return True
+    kinds = (dtypes.TO_ONNX.get(graph.dtype(tensor) or "", 1) for tensor in node.reads)
+    operands = [
+        Operand(_held_as(kind), len(graph.shape(tensor) or ())) if tensor else None
+        for tensor, kind in zip(node.reads, kinds, strict=True)
+    ]
+    try:
+        _session(node_as_model(graph, node, operands, None)[0], _libraries.get())
+    except Exception as error:
+        return not _LACKS_OPERATOR.search(str(error))
+    return True
+
+
+def _held_as(kind: int) -> np.dtype[Any]:
+    is_half = kind in (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+    return np.dtype(np.float32 if is_half else onnx.helper.tensor_dtype_to_np_dtype(kind))
 
 
 class Operator:
@@ -18,6 +69,7 @@ class Operator:
 
     def __init__(self, graph: Graph, node: Node, rounds_to: str | None) -> None:
         self._graph, self._node, self._rounds_to = graph, node, rounds_to
+        self._libraries = _libraries.get()  # It will run on other threads.
         self._sessions: dict[Hashable, tuple[Any, list[str]]] = {}
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
@@ -44,7 +96,7 @@ class Operator:
     def _prepare(self, operands: Sequence[Operand | None]) -> tuple[Any, list[str]]:
         model, names = node_as_model(self._graph, self._node, operands, self._rounds_to)
         try:
-            return _session(model), names
+            return _session(model, self._libraries), names
         except Exception as error:
             raise InputError(
                 f"onnxruntime cannot run the operator of {self._subject()}: {_cause(error)} "
@@ -65,7 +117,14 @@ def _operand(value: Any) -> Operand | None:
 
 
 @functools.lru_cache(1024)
-def _session(model: bytes) -> Any:
+def _session(model: bytes, libraries: tuple[str, ...]) -> Any:
+    import onnxruntime
+
+    return onnxruntime.InferenceSession(model, _options(libraries), ["CPUExecutionProvider"])
+
+
+@functools.cache
+def _options(libraries: tuple[str, ...]) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -73,7 +132,9 @@ def _session(model: bytes) -> Any:
     options.log_severity_level = 4
     options.intra_op_num_threads = 1  # Samples run side by side instead.
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    for library in libraries:
+        options.register_custom_ops_library(library)
+    return options
 
 
 def _cause(error: Exception) -> str:

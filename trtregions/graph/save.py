@@ -23,7 +23,7 @@ def data_path(path: Path) -> Path:
 
 def source_files(source: Graph) -> list[Path | None]:
     """Return a model's own path, which is None for one in memory, and those of its data files."""
-    return [source.path, *_data_files(source.proto, source.constants)]
+    return [source.path, *_data_files(source.unflattened.proto, source.constants)]
 
 
 def _data_files(model: ModelProto, store: constants.Constants) -> list[Path]:

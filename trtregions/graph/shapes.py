@@ -6,7 +6,7 @@ into shape computations, and it needs a sorted graph with every attribute presen
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import onnx
 from trtregions.graph import dtypes, ops
 from trtregions.graph.constants import Array
 from trtregions.graph.evaluate import MAX_ELEMENTS, evaluate
-from trtregions.graph.node import Node
+from trtregions.graph.node import Body, Node
 from trtregions.graph.static_shapes import static_shape
 from trtregions.graph.tensor_types import UNKNOWN, TensorType, declared_type, value_info
 from trtregions.graph.topology import Topology
@@ -117,7 +117,7 @@ class _Inference:
         if node.op in ops.ARITHMETIC and len(operands) == 2 and _absorbs(*operands):
             return operands[:1]
         if node.op in ops.CONTROL_FLOW:
-            return ()
+            return _results_of_bodies(node, self.graph.bodies.get(node.key, ()), self.types)
         positions = ops.SHAPE_INPUTS.get(node.op, (0, 1, 2) if node.op == "Range" else ())
         data = {t: v for i in positions if (v := self._value(t := node.input(i))) is not None}
         key = (
@@ -157,6 +157,23 @@ class _Inference:
             declared_type(onnx.ValueInfoProto(type=found[tensor])) if tensor in found else UNKNOWN
             for tensor in node.outputs
         ]
+
+
+def _results_of_bodies(
+    owner: Node, bodies: Sequence[Body], types: Mapping[str, TensorType]
+) -> list[TensorType]:
+    """Return an owner's output types in a flattened graph, as far as they are its bodies' own."""
+    count = len(owner.outputs)
+    results = [[types.get(t, UNKNOWN) for t in body.outputs[-count:]] for body in bodies]
+    if owner.op == "If":
+        return [a if a == b else TensorType(a.dtype, None) for a, b in zip(*results, strict=False)]
+    # The states come first. The results after them are stacked over the trips.
+    others = 2 if owner.op == "Loop" else owner.attrs.get("num_scan_inputs", 1)
+    return [
+        known if position < len(body.inputs) - others else TensorType(known.dtype, None)
+        for body, own in zip(bodies, results, strict=True)
+        for position, known in enumerate(own)
+    ]
 
 
 def _static_type(

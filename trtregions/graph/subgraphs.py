@@ -1,7 +1,7 @@
 """Lists the nodes inside If, Loop and Scan as nodes of one flat graph.
 
-Code that follows tensors then crosses into subgraphs without knowing of them. An inner node stands
-ahead of its owner, which reads its bodies' outputs as further inputs.
+Code that follows tensors then crosses into subgraphs without knowing of them. An owner reads its
+bodies' outputs as further inputs. The main graph's nodes keep their ids, and inner ones follow.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,6 +29,7 @@ def flattened(graph: Graph) -> Graph:
     # Each round opens one level, and so shows the owners of the next.
     while any(_is_opened(flat, node) for node in flat.nodes):
         flat = _opened_once(flat)
+    flat.flattened_from = graph
     return flat
 
 
@@ -36,6 +37,15 @@ def own_inputs(graph: Graph, node: Node) -> tuple[str, ...]:
     """Return a node's inputs without the outputs of its bodies."""
     added = sum(len(body.outputs) for body in graph.bodies.get(node.key, ()))
     return node.inputs[: len(node.inputs) - added]
+
+
+def bodies_around(graph: Graph, node: Node) -> list[Body]:
+    """Return the bodies that a node lies in, the innermost first."""
+    found, key = [], node.key
+    while key in graph.scopes:
+        found.append(graph.scopes[key])
+        key = found[-1].owner
+    return found
 
 
 def with_unique_tensors(graph: Graph) -> Graph:
@@ -86,7 +96,8 @@ def _opened_once(graph: Graph) -> Graph:
     model = model_without(graph.proto, "node", "initializer")
     initializers: list[TensorProto] = list(graph.initializers)
     bodies, scopes, names = dict(graph.bodies), dict(graph.scopes), FreshNames(graph.by_name)
-    for node in graph.order:
+    inside: list[NodeProto] = []
+    for node in graph.nodes:
         if not _is_opened(graph, node):
             model.graph.node.extend(node_protos(graph, [node]))
             continue
@@ -98,7 +109,7 @@ def _opened_once(graph: Graph) -> Graph:
             inputs, outputs = (tuple(v.name for v in side) for side in (inner.input, inner.output))
             own_bodies.append(Body(node.key, name, inputs, outputs))
             for proto in _body_nodes(graph, node, inner):
-                added = model.graph.node.add()
+                inside.append(added := NodeProto())
                 added.CopyFrom(proto)
                 added.name = names.fresh(proto.name or f"{node.name}/{proto.op_type}")
                 scopes[next(filter(None, proto.output), "")] = own_bodies[-1]
@@ -108,6 +119,7 @@ def _opened_once(graph: Graph) -> Graph:
             owner.input.extend(outputs)
         bodies[node.key] = own_bodies
         model.graph.node.append(owner)
+    model.graph.node.extend(inside)
     flat = derived_graph(graph, model, initializers)
     flat.bodies, flat.scopes, flat.inside_functions = bodies, scopes, graph.inside_functions
     return flat

@@ -7,8 +7,10 @@ from trtregions.engine.layers import EngineInfo, Layer
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
+from trtregions.graph.subgraphs import flattened
 from trtregions.match import identity
 from trtregions.match.attribution import Attribution
+from trtregions.match.bodies import with_inner_layers, with_runs
 from trtregions.match.inference import Inference
 from trtregions.match.names import NameIndex
 from trtregions.match.sizes import with_sizes
@@ -16,10 +18,19 @@ from trtregions.targets.target import Target
 
 
 def attribute(graph: Graph, engine: EngineInfo, target: Target) -> Attribution:
-    """Match an engine's kernels to the nodes of its graph.
+    """Match an engine's kernels to the nodes of its graph, which the result has flattened.
 
     Raise InputError where recorded layers belong to another model.
     """
+    flat = flattened(graph)
+    attribution = _attributed(flat, engine, target)
+    if engine.evidence.source == "file":
+        outer = _attributed(flat.unflattened, engine, target) if flat.bodies else attribution
+        identity.require_same_model(outer, list(map(NameIndex(outer.graph).read, engine.layers)))
+    return attribution
+
+
+def _attributed(graph: Graph, engine: EngineInfo, target: Target) -> Attribution:
     index, kernels = NameIndex(graph), kernels_of(engine)
     layers = [kernel.layer for kernel in kernels]
     layer_names = list(map(index.read, layers))
@@ -27,6 +38,7 @@ def attribute(graph: Graph, engine: EngineInfo, target: Target) -> Attribution:
         () if layer.is_opaque else tuple(dict.fromkeys(resolved.nodes))
         for layer, resolved in zip(layers, layer_names, strict=True)
     ]
+    mentions = with_inner_layers(graph, layers, mentions) if graph.bodies else mentions
     naming: dict[int, list[int]] = defaultdict(list)
     for kernel in kernels:
         for node_id in mentions[kernel.id]:
@@ -47,12 +59,8 @@ def attribute(graph: Graph, engine: EngineInfo, target: Target) -> Attribution:
         kernels[i] = kernels[i]._replace(nodes=tuple(members[i]), mentions=mentions[i])
         if not layer.multiplies and any(graph.nodes[n].op in ops.CONV_MATMUL for n in members[i]):
             kernels[i] = kernels[i]._replace(precision=kernel_precision(layer, True))
-    attribution = Attribution(
-        graph, engine, with_sizes(graph, kernels), inference.fates, inference.homes, target
-    )
-    if engine.evidence.source == "file":
-        identity.require_same_model(attribution, list(map(index.read, engine.layers)))
-    return attribution
+    kernels = with_sizes(graph, with_runs(graph, kernels) if graph.bodies else kernels)
+    return Attribution(graph, engine, kernels, inference.fates, inference.homes, target)
 
 
 def _home(node: Node, candidates: list[int], layers: list[Layer]) -> int:

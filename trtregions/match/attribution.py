@@ -11,6 +11,7 @@ from trtregions.graph import dtypes, ops
 from trtregions.graph.attention import Attention
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
+from trtregions.graph.subgraphs import BODY_INPUTS
 from trtregions.match.records import NodeFate
 from trtregions.qdq.precision import Expectation, expect
 from trtregions.targets.target import Target
@@ -63,6 +64,11 @@ class Attribution:
         kernel = self.kernel_of(node)
         return kernel.precision if kernel else None
 
+    @property
+    def nodes(self) -> list[Node]:
+        """The model's own nodes, in file order and then those of its subgraphs."""
+        return [node for node in self.graph.nodes if node.op != BODY_INPUTS]
+
     def fate_of(self, node: Node) -> NodeFate:
         """Describe what became of a node, for a result."""
         placed = self.fates[node.id], self.homes[node.id], self.precision_of(node)
@@ -96,12 +102,14 @@ class Attribution:
     def is_scored(self, node: Node) -> bool:
         """Tell whether a node counts in the score.
 
-        It must compute on activations in a known kernel, and be no view, Cast, Q or DQ.
+        It must compute on activations in a known kernel, and be no view, Cast, Q or DQ. Regions do
+        not reach into subgraphs, so their owner stands for them.
         """
         return (
             self.homes[node.id] is not None
             and node.id in self.graph.working
             and node.op not in ops.UNSCORED
+            and node.key not in self.graph.scopes
         )
 
     @cached_property

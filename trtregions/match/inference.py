@@ -8,6 +8,7 @@ from trtregions.engine.layers import Layer, LayerTensor
 from trtregions.graph import dtypes, ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
+from trtregions.graph.subgraphs import BODY_INPUTS
 from trtregions.graph.walks import destinations, origin, parameter
 from trtregions.match.names import ResolvedNames
 from trtregions.qdq.pairs import scale_key
@@ -148,7 +149,9 @@ class Inference:
                 home = self._kernel_naming_op(node, _only(sources), _only(sinks))
             if home is not None:
                 self.settle(node.id, "inferred", home)
-            elif node.op in ops.NEEDS_NO_KERNEL or _cancels(graph, node):
+            elif (
+                node.op in ops.NEEDS_NO_KERNEL or node.key in graph.bodies or _cancels(graph, node)
+            ):
                 self.settle(node.id, "free")
 
     def _working_parents(self, node: Node) -> list[Node | None]:
@@ -243,7 +246,7 @@ def _constants(graph: Graph, node: Node) -> list[str]:
 
 
 def _does_nothing(graph: Graph, node: Node) -> bool:
-    if node.op in ("Identity", "Dropout"):
+    if node.op in ("Identity", "Dropout", BODY_INPUTS):
         return True
     if node.op in ops.CAST:
         return graph.dtype(node.output) == graph.dtype(node.input(0)) is not None

@@ -9,7 +9,7 @@ from trtregions.match.records import OperatorCoverage
 def operator_coverage(attribution: Attribution) -> tuple[list[OperatorCoverage], OperatorCoverage]:
     """Return one row of counts for each operator type, the commonest first, and their total."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for node in attribution.graph.nodes:
+    for node in attribution.nodes:
         if kernel := attribution.kernel_of(node):
             column = "fused" if len(kernel.nodes) > 1 else "alone"
         else:

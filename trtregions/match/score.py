@@ -13,7 +13,7 @@ _T = TypeVar("_T")
 
 def score_regions(attribution: Attribution, regions: Sequence[Region]) -> Score:
     """Score the leaf regions against an engine's kernels."""
-    graph = attribution.graph
+    graph = attribution.graph.unflattened
     scored = {node.id for node in graph.nodes if attribution.is_scored(node)}
     predicted = [[i for i in leaf.nodes if i in scored] for leaf in leaves(regions)]
     real = [[i for i in kernel.nodes if i in scored] for kernel in attribution.kernels]

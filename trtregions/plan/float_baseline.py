@@ -4,6 +4,7 @@ from trtregions.errors import InputError
 from trtregions.graph import ops
 from trtregions.graph.load import without_functions
 from trtregions.graph.model import Graph
+from trtregions.graph.subgraphs import flattened
 from trtregions.plan.half_precision import with_fp16
 from trtregions.plan.lift import lift
 from trtregions.plan.lower import lower
@@ -17,7 +18,7 @@ def baseline_plan(graph: Graph) -> Plan:
 
 def float_baseline(graph: Graph, real_weights: bool) -> Graph:
     """Return a quantized model without its pairs, in FP16."""
-    if not any(node.op in ops.QDQ for node in graph.nodes):
+    if not any(node.op in ops.QDQ for node in flattened(graph).nodes):
         raise InputError(
             f"{graph.label} has no Q/DQ nodes. Give a second model to compare it with."
         )
@@ -26,14 +27,15 @@ def float_baseline(graph: Graph, real_weights: bool) -> Graph:
             graph.constants.require(graph.constants.tensors.values())
         except InputError as error:
             raise InputError(f"{error} Or compare the graphs alone: --no-weights.") from None
-    baseline = lower(baseline_plan(graph)).graph
+    baseline = lower(baseline_plan(graph)).model
     baseline.label = f"{graph.label} without Q/DQ, in FP16"
     return baseline
 
 
 def with_fp16_remainder(graph: Graph) -> Graph:
     """Return a model with its pairs, and all else in FP16. It is `graph` if nothing is FP32."""
-    computing = graph.working_nodes((ops.COMPUTES | ops.HEAVY) - ops.CAST)
-    if not any(graph.dtype(node.output) == "fp32" for node in computing):
+    flat = flattened(graph)
+    computing = flat.working_nodes((ops.COMPUTES | ops.HEAVY) - ops.CAST)
+    if not any(flat.dtype(node.output) == "fp32" for node in computing):
         return graph
-    return lower(with_fp16(lift(without_functions(graph)), {})).graph
+    return lower(with_fp16(lift(without_functions(graph)), {})).model

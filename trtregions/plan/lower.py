@@ -30,16 +30,21 @@ class Lowered:
     """A plan as a model with Q/DQ nodes, and the way back from those nodes to the plan."""
 
     plan: Plan
-    graph: Graph
+    graph: Graph  # flattened
     pairs: Mapping[Quantizer, Sequence[str]]  # the keys of each one's Q and DQ nodes
     renamed: Mapping[str, str]  # the new keys of FP16 nodes, where a Cast took over the old
+
+    @property
+    def model(self) -> Graph:
+        """The model to build or to save."""
+        return self.graph.unflattened
 
     def quantizer_of(self, node: Node) -> Quantizer | None:
         """Return the quantizer that a Q or DQ node belongs to."""
         return self._quantizers.get(node.key)
 
     def site_of(self, quantizer: Quantizer) -> QdqSite | None:
-        """Return a quantizer's nodes, unless they lie in a subgraph that `graph` does not list."""
+        """Return a quantizer's nodes, unless its pair has gone with its readers."""
         nodes = [self.graph.producers.get(key) for key in self.pairs[quantizer]]
         dqs = tuple(node for node in nodes if node and node.op in ops.DEQUANTIZE)
         q = next((node for node in nodes if node and node.op in ops.QUANTIZE), None)
@@ -111,7 +116,7 @@ class _Lowering:
             editor = Editor(graph)
             renamed = narrow_to_fp16(flattened(graph), editor, self._fp32_nodes(), self._is_outline)
         pairs = {q: [renamed.get(key, key) for key in keys] for q, keys in self._pairs.items()}
-        graph = flattened(editor.view()) if self._is_outline else editor.finish()
+        graph = flattened(editor.view() if self._is_outline else editor.finish())
         return Lowered(plan, graph, pairs, renamed)
 
     def _is_as_lifted(self, edge: Edge) -> bool:

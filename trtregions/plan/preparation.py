@@ -26,7 +26,7 @@ def with_opset(plan: Plan, opset: int, finite_masks: bool = False) -> Plan:
     """Return the same quantization on a model that has at least `opset`, and no functions."""
     from trtregions.plan.simplify import simplified
 
-    graph = simplified(lower(plan).graph, opset, fold=False)
+    graph = simplified(lower(plan).model, opset, fold=False)
     raised = lift(with_finite_masks(graph) if finite_masks else graph)
     weights = {n: values for n, values in plan.weights.items() if n in raised.model.stored_weights}
     return replace(raised, weights=weights, float_reasons=plan.float_reasons)

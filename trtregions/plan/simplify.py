@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from onnx import ModelProto, TensorProto, helper
 from onnx_ir.passes import common as passes
@@ -17,17 +18,18 @@ from trtregions.graph import constants, ops
 from trtregions.graph.load import derived_graph, without_functions
 from trtregions.graph.model import Graph
 
+_PAD_RULES = (rules.normalize_pad_format_conv_rule, rules.fuse_pad_into_conv_rule)
+_FIRST_OPSET_WITH_PAD_INPUTS = 11  # which those rules expect
 # Its other rules reshape MatMuls and attention, which TensorRT's fusions rely on.
 _RULES = (
-    rules.normalize_pad_format_conv_rule,
-    rules.fuse_pad_into_conv_rule,
     rules.fuse_batchnorm_into_conv_rule,
     rules.fuse_batchnorm_into_conv_transpose_rule,
     rules.fuse_batchnorm_into_gemm_rule,
     rules.dropout_inference_rule,
     rules.no_op_cast_rule,
 )
-_FOLDED_AWAY = ops.COPIES | ops.VIEW | {"BatchNormalization"}
+_PLUGIN_DOMAIN = "trtregions.plugins"
+_FOLDED_AWAY = ops.COPIES | ops.VIEW | {"BatchNormalization", "Add"}
 
 
 def simplified(graph: Graph, opset: int, fold: bool = True) -> Graph:
@@ -37,15 +39,19 @@ def simplified(graph: Graph, opset: int, fold: bool = True) -> Graph:
     with _quiet():
         model, external = _imported(graph)
         try:
-            if graph.opset < opset:
-                version_converter.convert_version(model, opset, fallback=True)
-            if fold:
-                _fold(model)
+            with _plugins_set_apart(model):
+                if graph.opset < opset:
+                    version_converter.convert_version(model, opset, fallback=True)
+                if fold:
+                    _fold(model)
         except MemoryError:
             raise
         except Exception as error:  # Its passes have no common type of error.
+            cause: BaseException = error
+            while cause.__cause__:  # Each pass wraps it in one that only names the pass.
+                cause = cause.__cause__
             raise InputError(
-                f"Cannot prepare {graph.label}: {error.__cause__ or error}. "
+                f"Cannot prepare {graph.label}: {cause}. "
                 "Check it with onnx.checker, or export it again."
             ) from None
         proto = _exported(model, external)
@@ -75,6 +81,18 @@ def _quiet() -> Iterator[None]:
     finally:
         for logger, level in loggers.items():
             logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _plugins_set_apart(model: ir.Model) -> Iterator[None]:
+    """Lend a domain to the plugins that claim ONNX's own, where its converter would refuse them."""
+    for node in model.graph.all_nodes():
+        if not node.domain and not onnx.defs.has(node.op_type):
+            node.domain, model.opset_imports[_PLUGIN_DOMAIN] = _PLUGIN_DOMAIN, 1
+    yield
+    for node in model.graph.all_nodes():
+        node.domain = "" if node.domain == _PLUGIN_DOMAIN else node.domain
+    model.opset_imports.pop(_PLUGIN_DOMAIN, None)
 
 
 def _imported(graph: Graph) -> tuple[ir.Model, dict[ir.LazyTensor, TensorProto]]:
@@ -124,11 +142,24 @@ def _fold(model: ir.Model) -> None:
         optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_makes_sizes)
         passes.RemoveUnusedNodesPass()(model)
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    _unshare_weights(model.graph)
-    rewriter.rewrite(model, list(_RULES))
+    for graph in model.graphs():
+        _move_biases_into_norms(graph)
+        _unshare_weights(graph)
+    has_pad_inputs = model.opset_imports.get("", 0) >= _FIRST_OPSET_WITH_PAD_INPUTS
+    rewriter.rewrite(model, [*(_PAD_RULES if has_pad_inputs else ()), *_RULES])
     passes.IdentityEliminationPass()(model)
     passes.RemoveUnusedNodesPass()(model)
     passes.NameFixPass()(model)
+    _spell_constants_as_tensors(model)
+
+
+def _spell_constants_as_tensors(model: ir.Model) -> None:
+    """Rewrite a folded shape, which has `value_ints` even in the opsets that lack those."""
+    for node in model.graph.all_nodes():
+        for name in {"value_int", "value_ints"} & set(node.attributes):
+            if node.op_type == "Constant":
+                values = np.array(node.attributes.pop(name).value, np.int64)
+                node.attributes.add(ir.AttrTensor("value", ir.tensor(values)))
 
 
 def _makes_sizes(node: ir.Node) -> bool | None:
@@ -138,6 +169,37 @@ def _makes_sizes(node: ir.Node) -> bool | None:
         if node.op_type == "ConstantOfShape" and node.outputs[0].dtype == ir.DataType.INT64
         else None
     )
+
+
+def _move_biases_into_norms(graph: ir.Graph) -> None:
+    """Take out the Add of a bias between a layer and its BatchNormalization, as Paddle has one."""
+    for norm in (node for node in graph if node.op_type == "BatchNormalization"):
+        shifted, mean = norm.inputs[0], norm.inputs[3]
+        add = shifted.producer() if shifted else None
+        if not (add and shifted and mean and add.op_type == "Add" and len(shifted.uses()) == 1):
+            continue
+        for data, bias in (add.inputs, add.inputs[::-1]):
+            layer = data.producer() if data else None
+            if not (layer and bias and layer.op_type in ops.CONV) or shifted.is_graph_output():
+                continue
+            weight = layer.inputs[1]
+            if (
+                bias.const_value is None
+                or mean.const_value is None
+                or not (weight and weight.shape)
+            ):
+                continue
+            values, means = bias.const_value.numpy(), mean.const_value.numpy()
+            by_channel = (len(means), *[1] * (len(weight.shape) - 2))
+            if values.size == 1 or values.shape in (by_channel, (1, *by_channel)):
+                name = f"{mean.name}_less_{bias.name}"
+                moved = ir.tensor((means - values.ravel()).astype(means.dtype), name=name)
+                own = ir.Value(name=name, type=mean.type, shape=mean.shape, const_value=moved)
+                graph.register_initializer(own)
+                norm.replace_input_with(0, data)
+                norm.replace_input_with(3, own)
+                graph.remove(add, safe=True)
+                break
 
 
 def _unshare_weights(graph: ir.Graph) -> None:

@@ -71,6 +71,11 @@ class Steps:
             pair = pair_before(graph, node.input(position))
             group = self.group_of(pair.dq) if pair else None
             return [self.regroup(pair.dq, group.as_per_tensor())] if pair and group else []
+        if fault == "dq-outside" and (pair := pair_before(graph, node.input(position))):
+            group, edges = self.group_of(pair.dq), self.lowered.edges_at(port)
+            if not group or not edges or pair.dq.output != node.input(position):
+                return [_IMPOSSIBLE]
+            return [Step(edges, self._new_quantizer(edges[0], group), [node], adds_pair=True)]
         return self.quantize(node.input(position), [port], codes) if fault else []
 
     def complete_attention(self, block: Attention) -> list[Step]:

@@ -18,6 +18,7 @@ from trtregions.engine.records import Evidence
 from trtregions.graph import dtypes, ops
 from trtregions.graph.attention import attention_blocks
 from trtregions.graph.model import Graph
+from trtregions.graph.subgraphs import bodies_around, flattened
 from trtregions.match.attribute import attribute
 from trtregions.match.attribution import Attribution
 from trtregions.predict.layers import predicted_layers
@@ -30,7 +31,9 @@ def predicted_engine(graph: Graph, target: Target, source: str = "predicted") ->
         evidence = Evidence(source, __version__)
     else:
         evidence = Evidence(source, target.release_name, f"sm{target.likely_gpu.sm}")
-    return EngineInfo(evidence, (), predicted_layers(graph, target), None, graph.input_shapes)
+    return EngineInfo(
+        evidence, (), predicted_layers(flattened(graph), target), None, graph.input_shapes
+    )
 
 
 def predicted(graph: Graph, target: Target) -> Attribution:
@@ -143,6 +146,9 @@ def _predicted_nodes(built: Attribution, predicted: Attribution) -> set[int]:
         seen |= reached
         pending += reached
     own = {node for index in seen for node in works[index]}
+    # RTX names only the owner in a subgraph's kernels, so they all go together.
+    owners = {graph.nodes[node].key for node in own}
+    own |= {n.id for n in graph.nodes if any(b.owner in owners for b in bodies_around(graph, n))}
     # What the prediction needs no kernel for, such as a Concat among convolutions, stays so.
     return own | {
         node.id

@@ -11,6 +11,7 @@ from trtregions.graph import dtypes, ops
 from trtregions.graph.attention import attention_blocks
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
+from trtregions.graph.subgraphs import BODY_INPUTS
 from trtregions.predict.buffers import Buffer, Buffers
 from trtregions.predict.groups import Group, Grouping
 from trtregions.qdq.attention import attention_limits, attention_type
@@ -47,7 +48,9 @@ class _Prediction:
             buffers.for_classic = group.is_classic
             if group.nodes[0].id in self._absorbed:
                 continue
-            if group.kind == "carrier" or group.is_a_pad:
+            if group.nodes[0].key in self._graph.bodies or group.nodes[0].op == BODY_INPUTS:
+                self._hand_over(group.nodes[0])
+            elif group.kind == "carrier" or group.is_a_pad:
                 self._carrier(group.nodes)
             elif group.kind in ("conv", "matmul") and group.is_classic:
                 self._convolution(group.nodes)
@@ -61,6 +64,13 @@ class _Prediction:
             wanted = buffers.as_float if dtype in dtypes.FLOAT else buffers.stored
             buffers.arranged(wanted(tensor), LINEAR, dtype, tensor)
         return buffers.layers
+
+    def _hand_over(self, node: Node) -> None:
+        """Pass tensors into a body or out of it. That takes no kernel, but they go in float."""
+        for tensor in self._graph.activations(node):
+            self._buffers.as_float(tensor)
+        for tensor in filter(None, node.outputs):
+            self._buffers.hold(self._float_result(tensor, ""))
 
     def _convolution(self, nodes: list[Node]) -> None:
         """Add the layer of a Conv, or of the Gemm of a classifier, with what it fuses."""

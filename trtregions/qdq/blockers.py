@@ -7,6 +7,7 @@ import numpy as np
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
+from trtregions.graph.subgraphs import flattened
 from trtregions.graph.walks import origin, parameter
 from trtregions.qdq.formats import FP8, INT8, INT32, NVFP4
 from trtregions.qdq.mismatches import mismatches
@@ -59,7 +60,7 @@ def blockers(graph: Graph, target: Target) -> Iterator[Blocker]:
 def is_quantized(graph: Graph) -> bool:
     """Tell whether a model is quantized in any format, also one that TensorRT rejects."""
     kinds = ops.QDQ | ops.DYNAMIC_QUANTIZATION | ops.QOPERATOR
-    return any(node.op in kinds or node.op.startswith("QLinear") for node in graph.nodes)
+    return any(node.op in kinds or node.op.startswith("QLinear") for node in flattened(graph).nodes)
 
 
 def has_zero_point(graph: Graph, node: Node) -> bool:

@@ -19,7 +19,11 @@ def mismatches(graph: Graph, node: Node) -> Iterator[Blocker]:
     """Yield a blocker for each type or size around one Q or DQ that does not fit."""
     yield from _scale_count(graph, node)
     values, scale = graph.dtype(node.input(0)), graph.dtype(node.input(1))
-    if node.op == "QuantizeLinear":
+    if node.op in ops.QUANTIZE and values and values not in dtypes.FLOAT:
+        message = f"{node.name} quantizes {values} values. TensorRT quantizes only floats."
+        fix = "Remove the pair, or put a Cast to float ahead of it."
+        yield Blocker("type-mismatch", node, message, fix, "integers")
+    elif node.op == "QuantizeLinear":
         # For older opsets, the parser converts the scale.
         is_strict = graph.opset >= FIRST_OPSET_WITH_HALF_SCALES
         if is_strict and values != scale and {values, scale} <= dtypes.FLOAT:

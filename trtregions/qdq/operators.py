@@ -8,6 +8,7 @@ import onnx
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
+from trtregions.graph.subgraphs import BODY_INPUTS
 from trtregions.qdq.pairs import pair_before, quantizers_of
 from trtregions.qdq.parsers import Blocker
 from trtregions.targets import facts
@@ -20,7 +21,7 @@ _RTX = Target("rtx")
 def operator_blockers(graph: Graph, node: Node, target: Target) -> Iterator[Blocker]:
     """Yield a blocker if the target lacks this node's operator, or a kernel for it."""
     domain, named = graph.domain(node), f"{node.name} ({node.op})"
-    if node.op in facts.PARSED_EXTRAS or node.op.startswith("TRT_"):
+    if node.op in {*facts.PARSED_EXTRAS, BODY_INPUTS} or node.op.startswith("TRT_"):
         return
     if domain.startswith("com.microsoft"):
         message = f"{named} is an operator of onnxruntime's own, which TensorRT does not have."

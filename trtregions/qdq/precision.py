@@ -174,6 +174,8 @@ def operand_fault(
     if graph.is_activation(tensor):
         if pair is None:
             return "wrong-side" if misplaced_pair(graph, tensor) else "activation-missing"
+        if graph.scopes.get(pair.dq.key) != graph.scopes.get(node.key):
+            return "dq-outside"
         blocked = pair.dq.attrs.get("block_size")
         return None if blocked or is_per_tensor(graph, pair.dq) else "per-channel-activation"
     if pair is None:

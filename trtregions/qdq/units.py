@@ -7,6 +7,7 @@ import numpy as np
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
+from trtregions.graph.subgraphs import BODY_INPUTS
 from trtregions.graph.walks import parameter
 from trtregions.qdq.formats import NVFP4
 from trtregions.qdq.pairs import format_of, is_per_tensor, pair_before, quantizers_of, stored_type
@@ -78,7 +79,7 @@ def _operators(graph: Graph) -> list[Node]:
         node
         for node in graph.order
         if node.id in graph.working
-        and node.op not in ops.QDQ
+        and node.op not in {*ops.QDQ, BODY_INPUTS}
         and not (node.op in ops.CAST and wraps_qdq(node))
     ]
 

@@ -26,7 +26,7 @@ SKIP_REASONS = {
     "no-range": "the calibration data leaves a tensor at zero or infinite, so it has no range",
     "accuracy": "they would cost accuracy; a lower --min-accuracy allows that",
     "similarity": "the outputs would fall below --min-similarity",
-    "protected": "--keep protects the nodes, or they lie inside a function",
+    "protected": "--keep protects the nodes, or they lie inside a function or behind a plugin",
     "build-failed": "the build failed",
     "budget": "no build was left; raise --max-builds",
 }

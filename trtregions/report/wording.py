@@ -91,7 +91,8 @@ def deployment(found: Deployment, kernels: int) -> str:
 
 def engine_notes(result: Validation) -> list[str]:
     """Return notes on the nodes that the score leaves out, and on the compiler's INT8 kernels."""
-    fates = Counter(n.fate for n in result.nodes if n.fate in ("opaque", "unknown", "unbuilt"))
+    outer = result.nodes[: len(result._attribution.graph.unflattened.nodes)]
+    fates = Counter(n.fate for n in outer if n.fate in ("opaque", "unknown", "unbuilt"))
     unseen = " and ".join(count(number, f"{fate} node") for fate, number in fates.items())
     notes = [f"The score leaves out {unseen}."] if unseen and result.score else []
     has_int8 = any(kernel.precision == INT8.dtype for kernel in result.kernels)

@@ -19,7 +19,6 @@ from trtregions.engine.deployment import half_types
 from trtregions.engine.progress import Progress
 from trtregions.errors import InputError
 from trtregions.findings.sites import group_sites
-from trtregions.graph import ops
 from trtregions.graph.load import without_functions
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
@@ -29,6 +28,7 @@ from trtregions.plan.hidden_activations import restore_activations
 from trtregions.plan.lift import lift
 from trtregions.plan.plan import Plan
 from trtregions.predict.deployed import predicted
+from trtregions.qdq.blockers import is_quantized
 from trtregions.results.comparison import Accuracies
 from trtregions.results.tasks import describe_outputs, describe_task, sample_warnings, task_warnings
 from trtregions.results.types import AccuracyReport
@@ -83,7 +83,11 @@ def accuracy_report(
         notes=tuple(notes),
         accuracy_low=scores.accuracy_low,
         task=task,
-        warnings=(*task_warnings(task), *sample_warnings(outputs, scores)),
+        warnings=(
+            *task_warnings(task),
+            *sample_warnings(outputs, scores),
+            *filter(None, [outputs.reach.warning]),
+        ),
         _attribution=engine,
     )
 
@@ -98,7 +102,7 @@ def accuracy_of_both(
     """
     if b and (set(b.inputs), set(b.outputs)) != (set(a.inputs), set(a.outputs)):
         raise InputError("With --data, A and B need the same names for their inputs and outputs.")
-    floats = (g for g in (a, b) if g and not any(node.op in ops.QDQ for node in g.nodes))
+    floats = (g for g in (a, b) if g and not is_quantized(g))
     reference = reference or next(floats, None)
     samples, first = _opened(a, data, options)
     second = lift(b) if b else with_fp16(first.only([]), {})
@@ -113,13 +117,13 @@ def accuracy_of_both(
         {side: own.accuracy_low for side, own in scores.items()},
         top1 or None,
         tasks if len(tasks) == len(scores) else None,
-        [*notes, *outlier_warnings(samples)],
+        [*notes, *outlier_warnings(samples), *filter(None, [outputs.reach.warning])],
     )
 
 
 def _opened(graph: Graph, data: Data, options: MeasureOptions) -> tuple[Samples, Plan]:
     samples = options.read(data, graph)
-    sized = without_functions(graph).with_input_shapes(samples.shapes())
+    sized = without_functions(graph).with_input_shapes({**samples.shapes(), **graph.input_shapes})
     return samples, lift(restore_activations(sized)[0])
 
 

@@ -71,6 +71,7 @@ def quantization_result(quantized: Quantized, precision: str, output: Path) -> Q
         findings=group_sites(placement_sites(engine), Costs.of(engine)),
         warnings=(
             *tested.warnings,
+            *history.warnings,
             *(_speed_warnings(after, found) if is_quantized else ()),
             *_cautions(best, context),
             *filter(None, [tested.too_few]),

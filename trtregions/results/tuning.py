@@ -68,7 +68,7 @@ def tuning_result(tuned: Tuned, output: Path) -> Tuning:
         accuracy=tested.accuracy,
         reference=tuned.reference,
         task_before=task_before,
-        warnings=(*warnings, *filter(None, [tested.too_few])),
+        warnings=(*warnings, *history.warnings, *filter(None, [tested.too_few])),
         accuracy_low=tested.low,
         task=tested.task,
         min_agreement=tested.min_agreement,

@@ -26,7 +26,7 @@ def validation_of(
     built, deployed = found
     graph, engine = built.graph, built.engine
     regions, method, rules = (
-        find_regions(graph, search, "fusion", built.built_by)
+        find_regions(graph.unflattened, search, "fusion", built.built_by)
         if given is None
         else (given, "external", None)
     )
@@ -51,9 +51,9 @@ def validation_of(
         latency=engine.latency,
         findings=findings,
         mismatches=find_mismatches(built, regions) if is_real else [],
-        nodes=list(map(built.fate_of, graph.nodes)),
+        nodes=list(map(built.fate_of, built.nodes)),
         kernels=kernels,
-        regions=describe_regions(graph, regions),
+        regions=describe_regions(graph.unflattened, regions),
         deployment=describe_deployment(deployed),
         time=costs.time(),
         deployed_kernels=deployed_kernels,

@@ -1,8 +1,7 @@
 """Gives a plan the accuracy that is due: by new scales, fewer pairs and layers in float."""
 
-from collections.abc import Mapping
-
 from trtregions.accuracy.scores import Scores
+from trtregions.calibrate.cache import Cache
 from trtregions.calibrate.calibration import Calibration, calibrate
 from trtregions.errors import AccuracyError, InputError
 from trtregions.plan.lower import Lowered
@@ -25,16 +24,17 @@ _REASONS = {
 
 
 def calibrate_to_floor(
-    plan: Plan, what: str, context: Context, ranges: Mapping[str, float] | None = None
+    plan: Plan, what: str, context: Context, cache: Cache | None = None
 ) -> tuple[Built, Scores | None]:
     """Calibrate a plan, return layers to float until it meets the floor, and build it as `what`.
 
-    Without data, `ranges` are all that there is, and nothing is checked.
+    Without data, the cache's ranges are all that there is, and nothing is checked.
     """
     judge, history = context.judge, context.history
     context.say("calibrating")
-    calibration = calibrate(plan, context.evaluator, context.protected, ranges)
-    plan = without_uncalibrated(calibration.plan)
+    calibration = calibrate(plan, context.evaluator, context.protected, cache)
+    history.warnings += filter(None, [calibration.warning])
+    plan = without_uncalibrated(calibration.plan, calibration.unreached)
     fallback = (
         meet_floor(plan, judge.evaluator, judge.floor, context) if judge and judge.floor else None
     )

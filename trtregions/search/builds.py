@@ -55,9 +55,9 @@ class Builds:
         step = f"build {self.made}: {what}"
         self._say(step)
         lowered = lower(plan)
-        graph, key = lowered.graph, lowered.graph.fingerprint()
+        graph, key = lowered.graph, lowered.model.fingerprint()
         if (outcome := self._journal.recall(key)) is None:
-            outcome = self._outcome(graph, step)
+            outcome = self._outcome(lowered.model, step)
             self._journal.record(key, outcome)
         if isinstance(outcome, BuildError):
             raise outcome
@@ -70,7 +70,12 @@ class Builds:
         is_first = self.made == 1
         try:
             return evidence.build(
-                graph, self.options, self.target, lambda _: self._say(step), is_first
+                graph,
+                self.options,
+                self.target,
+                lambda _: self._say(step),
+                is_first,
+                around_plugins=True,
             )
         except BuildError as error:
             if is_first:

@@ -27,7 +27,8 @@ from trtregions.search.history import FallbackTrial
 
 _MOST_SECOND_CHANCES = 4
 _LEAST_MS = 1e-6
-_NO_RANGE = Reason("no-range", "The data gives their input no range: it never gets there, or is 0.")
+_NO_RANGE = Reason("no-range", "The data gives their input no range, since it is always 0.")
+_UNREACHED = Reason("no-range", "They lie in a branch that the data never takes.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,13 +61,20 @@ class Fallback(NamedTuple):
     trials: Sequence[FallbackTrial] = ()
 
 
-def without_uncalibrated(plan: Plan) -> Plan:
-    """Return to float the layers for whose input nothing gave a range."""
+def without_uncalibrated(plan: Plan, unreached: Container[str]) -> Plan:
+    """Return to float the new 8-bit layers that have no range, or that the data never reaches."""
+
+    def lacks_data(unit: Unit) -> bool:
+        is_unseen = any(node.key in unreached for node in unit.nodes)
+        graph = plan.graph
+        new = (q for q in unit.quantizers if not q.site and graph.is_activation(q.tensor))
+        return any(is_unseen or each.group.scale is None for each in new)
+
     units = _units(plan, ())
-    missing = [u for u in units if any(q.group.scale is None and not q.site for q in u.quantizers)]
-    floated = _with_their_attention(units, missing)
+    floated = _with_their_attention(units, list(filter(lacks_data, units)))
+    nodes = [node.key for unit in floated for node in unit.nodes]
     plan = plan.without(each for unit in floated for each in unit.quantizers)
-    return plan.explain({node.key: _NO_RANGE for unit in floated for node in unit.nodes})
+    return plan.explain({key: _UNREACHED if key in unreached else _NO_RANGE for key in nodes})
 
 
 def meet_floor(plan: Plan, evaluator: Evaluator, floor: Floor, context: Context) -> Fallback:

@@ -25,7 +25,7 @@ class FinalTest(NamedTuple):
 
 def final_test(lowered: Lowered, evaluator: Evaluator, floor: Floor | None) -> FinalTest:
     """Run the model as it will be written. Raise an AccuracyError if it clearly misses a floor."""
-    scores = evaluator.test(lift(lowered.graph))
+    scores = evaluator.test(lift(lowered.model))
     if not evaluator.split.test:
         return FinalTest(scores, is_held_out=False)
     demands, tests = floor.demands(scores) if floor else [], len(scores.by_part)

@@ -4,9 +4,10 @@ from collections import deque
 from collections.abc import Callable, Container
 
 from trtregions.accuracy import faults
-from trtregions.accuracy.evaluator import Evaluator
+from trtregions.accuracy.growth import at_largest_shapes
 from trtregions.accuracy.scores import Scores
 from trtregions.accuracy.simulator import Simulator
+from trtregions.engine.input_shapes import largest_shapes, shape_ranges
 from trtregions.errors import AccuracyError, InputError
 from trtregions.findings.attention import unfused_attention
 from trtregions.graph import ops
@@ -36,7 +37,7 @@ def convert_float_model(
     half = plan
     if not _is_mixed_already(plan.graph):
         context.say("converting to FP16")
-        half = _in_fp16(plan, context.evaluator, protected)
+        half = _in_fp16(plan, protected, context)
     if not judge or not judge.floor:
         return half, None
     evaluator, floor = judge.evaluator, judge.floor
@@ -79,7 +80,7 @@ def convert_remainder(base: Built, context: Context) -> Built:
         raised = with_opset(plan, opset, finite_masks=True)
     except InputError:
         return skip("build-failed")
-    half = _in_fp16(raised, context.judge.evaluator, context.protected)
+    half = _in_fp16(raised, context.protected, context)
     if why := context.judge.refusal(half):
         return skip(why)
     if not (built := builds.attempt(half, "the model in FP16")):
@@ -91,11 +92,21 @@ def convert_remainder(base: Built, context: Context) -> Built:
     return built
 
 
-def _in_fp16(plan: Plan, evaluator: Evaluator | None, protected: Container[str]) -> Plan:
-    """Convert all but the nodes whose kind or values need FP32."""
-    seen = {}
-    if evaluator:  # Test samples count too: one overflow is a fault, and no matter of chance.
-        seen = faults.extremes(Simulator.exact(plan), evaluator.samples, evaluator.split.all)
+def _in_fp16(plan: Plan, protected: Container[str], context: Context) -> Plan:
+    """Convert all but the nodes whose kind or values need FP32, at any shape of the profile."""
+    if not (evaluator := context.evaluator):
+        return with_fp16(plan, needs_fp32(plan, {}, protected))
+    simulator, samples = Simulator.exact(plan), evaluator.samples
+    # Test samples count too: one overflow is a fault, and no matter of chance.
+    seen = faults.extremes(simulator, samples, evaluator.split.all)
+    largest = largest_shapes(shape_ranges(plan.model.source, context.builds.options))
+    try:
+        seen = at_largest_shapes(seen, simulator, samples, largest)
+    except InputError:
+        context.history.warnings.append(
+            "The model does not run on repeated samples, so FP16's range was checked only up to "
+            "the data's sizes. Add a sample of the largest shape."
+        )
     return with_fp16(plan, needs_fp32(plan, seen, protected))
 
 

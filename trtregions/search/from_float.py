@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
+from trtregions.accuracy.reach import reach_of
 from trtregions.accuracy.scores import Scores
-from trtregions.calibrate.cache import ranges_for, read_ranges
+from trtregions.calibrate.cache import Cache, ranges_for, read_cache
 from trtregions.engine.deployment import target_for
-from trtregions.engine.input_shapes import shape_ranges, sized
+from trtregions.engine.input_shapes import largest_shapes, shape_ranges, sized
 from trtregions.errors import InputError
 from trtregions.files.inputs import PathLike
 from trtregions.graph.load import ModelLike
-from trtregions.graph.subgraphs import flattened
 from trtregions.match.attribution import Attribution
 from trtregions.plan.lift import lift
 from trtregions.plan.plan import Plan
@@ -51,7 +51,7 @@ def quantize_model(
     """Prepare a float model, convert it to FP16, place quantizers in it, and search from there."""
     codes = _format_for(precision, request, calib_cache)
     graph = request.load(model, [calib_cache])
-    if is_quantized(flattened(graph)):
+    if is_quantized(graph):
         raise InputError(
             f"{graph.label} is quantized already. `trtregions tune` improves such a model; "
             "`quantize` takes its float original."
@@ -59,7 +59,7 @@ def quantize_model(
     target = target_for(request.options, graph, will_have_qdq=bool(codes))
     if codes:
         _require_support(codes, target)
-    cached = None if calib_cache is None else read_ranges(calib_cache, graph)
+    cached = None if calib_cache is None else read_cache(calib_cache, graph)
     kept = request.kept_nodes(graph)
     stays_fp32 = bool(codes) and not target.ask(facts.HALF_SCALES)
     opset = FIRST_OPSET_WITH_AXIS if stays_fp32 else FIRST_OPSET_WITH_HALF_SCALES
@@ -90,24 +90,29 @@ def quantize_model(
         return Quantized(*session.run(_placed(plan, codes, cached, context), context), fp16, scores)
 
 
-def _placed(plan: Plan, codes: Format, cached: dict[str, float] | None, context: Context) -> Start:
+def _placed(plan: Plan, codes: Format, cached: Cache | None, context: Context) -> Start:
     context.say("placing pairs")
     graph, builds, judge = plan.graph, context.builds, context.judge
-    ranges = None if cached is None else ranges_for(graph, cached)
-    profile = shape_ranges(plan.model.source, builds.options)
-    largest = {name: own.max for name, own in profile.items() if not own.holds_values}
+    cache = cached and cached._replace(ranges=ranges_for(graph, cached.ranges))
+    ranges = cache.ranges if cache else None
+    largest = largest_shapes(shape_ranges(plan.model.source, builds.options))
+    blocked = reach_of(graph).blocked if judge else frozenset()
 
-    def has_range(tensor: str) -> bool:
-        return judge is not None or tensor in (ranges or ())
+    def lacks_range(tensor: str) -> str | None:
+        if tensor in (ranges or ()):
+            return None
+        if tensor in graph.producers and graph.producers[tensor].key in blocked:
+            return "plugin"
+        return None if judge else "no-range"
 
-    placed = Placement(plan, largest, builds.target, codes, context.protected, has_range).plan()
+    placed = Placement(plan, largest, builds.target, codes, context.protected, lacks_range).plan()
     tensors = [each.tensor for each in placed.edges if graph.is_activation(each.tensor)]
     if ranges and judge and (missing := sum(tensor not in ranges for tensor in tensors)):
         context.history.notes.append(
             f"The cache lacks {missing} of {len(tensors)} ranges. The data gave them."
         )
     scores = judge.evaluator.score(placed) if judge and placed.is_calibrated else None
-    return Start(placed, f"the {codes.label} model", scores, ranges)
+    return Start(placed, f"the {codes.label} model", scores, cache)
 
 
 def _format_for(precision: str, request: Request, cache: PathLike | None) -> Format | None:

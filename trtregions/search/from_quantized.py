@@ -70,9 +70,12 @@ def tune_model(
             judge = _judge_for(given, evaluator, request, min_similarity)
             scores = _scores_after_repairs(plan, judge) if repairs else judge.before
         if request.options.backend == "predict":
-            require_buildable(lower(plan).graph, target)
+            require_buildable(lower(plan).model, target)
         start = Start(plan, "the repaired model" if repairs else "the model", scores, is_users=True)
-        outcome, test = session.run(start, session.context(judge, kept | graph.inside_functions))
+        # Nothing would show what an edit behind a plugin costs.
+        unseen = evaluator.reference.reach.blocked if evaluator else frozenset()
+        protected = kept | graph.inside_functions | unseen
+        outcome, test = session.run(start, session.context(judge, protected))
         overruled = [node.name for nodes in repairs.values() for node in nodes if node.key in kept]
         similarity = judge.similarity(outcome.best.plan) if judge else None
         label = float_model.label if float_model else None

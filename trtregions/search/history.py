@@ -42,6 +42,7 @@ class SearchHistory:
     skipped: list[SkippedEdit] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def keep(self, kind: str, nodes: Iterable[Node], reason: str, purpose: str) -> None:
         """Record an edit that is not for speed."""

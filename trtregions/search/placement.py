@@ -29,6 +29,7 @@ _REASONS = {
     "no-kernel": "The target has no fast 8-bit kernel for them.",
     "not-constant": "Their weights are computed, or they do not compute in float.",
     "no-range": "The calibration cache has no range for their input.",
+    "plugin": "They lie behind a plugin that onnxruntime cannot run, so nothing calibrates them.",
     "attention": "They are attention that no fused 8-bit kernel is known to take.",
     "not-faster": "With the conversions around them, they are estimated to be no faster in 8 bits.",
 }
@@ -44,12 +45,13 @@ class Placement:
         target: Target,
         codes: Format,
         protected: Container[str],
-        has_range: Callable[[str], bool],
+        lacks_range: Callable[[str], str | None],
     ) -> None:
+        """`lacks_range` gives the cause, if any, for which a tensor cannot be calibrated."""
         self._graph, self._target, self._codes = plan.graph, target, codes
         self._largest = plan.graph.with_input_shapes(largest_shapes)
-        self._protected, self._has_range = protected, has_range
-        self._edges = KernelEdges(plan, target, codes, protected, has_range)
+        self._protected, self._lacks_range = protected, lacks_range
+        self._edges = KernelEdges(plan, target, codes, protected, lambda t: not lacks_range(t))
         self._layers = plan.graph.working_nodes(ops.CONV_MATMUL)
         self._blocks = attention_blocks(plan.graph)
 
@@ -85,6 +87,8 @@ class Placement:
         activations = [tensor for tensor in operands if not graph.is_constant(tensor)]
         if layer.key in self._protected:
             return "protected"
+        if "plugin" in (lacks := list(map(self._lacks_range, activations))):
+            return "plugin"
         if (
             graph.dtype(layer.output) not in dtypes.FLOAT - {"fp64"}
             or not all(map(graph.is_activation, activations))
@@ -93,7 +97,7 @@ class Placement:
             return "not-constant"
         if lacks_a_kernel(graph, layer, self._codes.dtype, self._target) or self._is_padded(layer):
             return "no-kernel"
-        return None if all(map(self._has_range, activations)) else "no-range"
+        return next(filter(None, lacks), None)
 
     def _is_padded(self, layer: Node) -> bool:
         """Tell whether a convolution's kernel would mostly multiply zeros."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtregions.accuracy.options import MeasureOptions
+from trtregions.data.images import Images
 from trtregions.data.sources import Data
 from trtregions.engine.input_shapes import sized
 from trtregions.engine.options import BuildOptions
@@ -63,7 +64,9 @@ class Request:
         graph = load_graph(model)
         graph.require_weights()
         check_destination(self.output, graph)
-        inputs = (self.calib, self.measure.metric, *others)
+        data = self.calib
+        named = (data.folder, data.preprocess) if isinstance(data, Images) else (data,)
+        inputs = (*named, self.measure.metric, *self.measure.ort_libraries, *others)
         paths = [os.fspath(each) for each in inputs if isinstance(each, str | os.PathLike)]
         check_output(self.output, [(script_parts(path) or [path])[0] for path in paths])
         return sized(graph, self.options)

@@ -1,10 +1,10 @@
 """Runs the one search of `quantize` and `tune`, which differ in where it starts."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from trtregions.accuracy.scores import Scores
+from trtregions.calibrate.cache import Cache
 from trtregions.plan.float_baseline import baseline_plan
 from trtregions.plan.plan import Plan
 from trtregions.search.accuracy import calibrate_to_floor, restore_accuracy
@@ -22,7 +22,7 @@ class Start:
     plan: Plan
     name: str  # what the progress calls its build
     scores: Scores | None = None  # of `plan`, if it is calibrated and there is data
-    ranges: Mapping[str, float] | None = None  # from a calibration cache
+    cache: Cache | None = None
     is_users: bool = False  # whether someone else chose its pairs and types, so both are in doubt
 
 
@@ -50,7 +50,7 @@ def search(start: Start, context: Context) -> Outcome:
             context = context.starting_from(scores)
             best, scores = restore_accuracy(first, scores, judge.starting_from(scores), context)
     else:
-        best, scores = calibrate_to_floor(start.plan, start.name, context, start.ranges)
+        best, scores = calibrate_to_floor(start.plan, start.name, context, start.cache)
         first = best
     accurate, context = best, context.starting_from(scores) if scores else context
 
@@ -64,6 +64,6 @@ def search(start: Start, context: Context) -> Outcome:
     if judge and best is not accurate:
         scores = judge.evaluator.score(best.plan)
     fp16 = (
-        builds.attempt(baseline_plan(first.lowered.graph), "the FP16 model") if times_fp16 else None
+        builds.attempt(baseline_plan(first.lowered.model), "the FP16 model") if times_fp16 else None
     )
     return Outcome(first, best, scores, fp16, context)

@@ -1,6 +1,5 @@
 """Opens and closes one run of the search: its data, its stored state and its output."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -13,6 +12,7 @@ from trtregions.engine.deployment import build_options_for
 from trtregions.engine.input_shapes import require_shapes, shape_ranges
 from trtregions.engine.options import BuildOptions
 from trtregions.errors import AccuracyError, InputError
+from trtregions.files.lock import sole_writer
 from trtregions.files.outputs import check_output, is_stream
 from trtregions.graph.constants import byte_size
 from trtregions.graph.model import Graph
@@ -25,9 +25,11 @@ from trtregions.search.final_test import FinalTest, final_test
 from trtregions.search.history import SearchHistory
 from trtregions.search.journal import Journal
 from trtregions.search.judge import Judge
+from trtregions.search.profile import with_data_shapes
 from trtregions.search.request import Request
 from trtregions.search.search import Outcome, Start, search
 from trtregions.targets.target import Target
+from trtregions.text.phrases import listing
 
 _LARGE_BYTES = 1 << 30
 
@@ -52,6 +54,7 @@ class Session:
         samples, options = self._samples, self.request.measure
         outputs, plan, notes = reference_for(plan, reference, samples, split(samples), options)
         self.history.notes += notes
+        self.history.warnings += filter(None, [outputs.reach.warning])
         return Evaluator(outputs, self.journal), plan
 
     def context(self, judge: Judge | None, protected: Iterable[str]) -> Context:
@@ -65,9 +68,13 @@ class Session:
         if judge := context.judge:
             self.request.progress("running the test samples")
             test = final_test(outcome.best.lowered, judge.evaluator, judge.floor)
-        save_model(outcome.best.lowered.graph, self.request.output, self.graph)
+        save_model(outcome.best.lowered.model, self.request.output, self.graph)
         self.journal.close()
         self.history.notes += self.journal.notes()
+        if unbuilt := outcome.best.engine.engine.evidence.unbuilt:
+            self.history.notes.append(
+                f"TensorRT-RTX cannot build {listing(unbuilt, 3)}, so it built the parts around."
+            )
         if self.options.backend == "predict":
             self.history.notes.append(
                 "No compiler has built the result. Check it with `trtregions validate`."
@@ -90,19 +97,11 @@ class Session:
     def _with_data_shapes(self) -> BuildOptions:
         """Give a dynamic input that no flag sizes the size of the data."""
         graph, options = self.graph, self.request.options
-        ranges = shape_ranges(graph, options)
-        unsized = [n for n, t in graph.inputs.items() if t.static_shape is None and n not in ranges]
-        if self._samples is None or not unsized:
-            require_shapes(graph, ranges)
-            return options
-        seen = self._samples.shapes()
-        shapes = {name: seen[name] for name in unsized}
-        spelled = ", ".join(f"{name} {'x'.join(map(str, dims))}" for name, dims in shapes.items())
-        self.history.notes.append(
-            f"The engine is for the sizes of the data's first batch: {spelled}. "
-            "--shape sets others."
-        )
-        return dataclasses.replace(options, shapes={**shapes, **options.shapes})
+        if self._samples is not None:
+            options, notes = with_data_shapes(options, graph, self._samples)
+            self.history.notes += notes
+        require_shapes(graph, shape_ranges(graph, options))
+        return options
 
     def _open_journal(self, target: Target) -> Journal:
         graph, options, output = self.graph, self.options, self.request.output
@@ -118,7 +117,7 @@ class Session:
 @contextmanager
 def open_session(request: Request, graph: Graph, target: Target) -> Iterator[Session]:
     """Open a session. Its stored state outlives a stop, but not a floor that cannot be met."""
-    with _room_for(graph, request.output):
+    with sole_writer(request.output), _room_for(graph, request.output), request.measure.operators():
         session = Session(request, graph, target)
         try:
             yield session

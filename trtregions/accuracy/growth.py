@@ -1,0 +1,75 @@
+"""Estimates how large values grow at the largest shapes of a profile, which the data may lack.
+
+A length, or a sum over one, grows with the input. A sample is repeated to twice its size, and each
+tensor's growth is carried on from there, since the largest shape itself may not fit in memory.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from trtregions.accuracy.faults import Extremes, extremes_in
+from trtregions.accuracy.simulator import Simulator
+from trtregions.data.samples import Samples
+from trtregions.data.spool import Batch
+from trtregions.graph.constants import Array
+
+Dims = tuple[int, ...]
+_LEAST_GROWTH = 1.3  # Less comes from the seams of the repeated sample.
+
+
+def at_largest_shapes(
+    seen: Mapping[str, Extremes],
+    simulator: Simulator,
+    samples: Samples,
+    largest: Mapping[str, Dims],
+) -> dict[str, Extremes]:
+    """Return the extremes that `seen` is likely to have at `largest`. The batch axis is let be."""
+
+    def size(batch: Batch) -> tuple[int, float]:
+        lengths = (float(batch[n].sum()) for n in samples.inputs if _is_a_count(batch[n]))
+        return sum(batch[name].size for name in samples.inputs), sum(lengths)
+
+    batch = max(map(samples.__getitem__, range(len(samples))), key=size)
+    ratios = {
+        (name, axis): most / have
+        for name, dims in largest.items()
+        for axis, (have, most) in enumerate(zip(batch[name].shape, dims, strict=False))
+        if 0 < have < most and (axis or len(dims) == 1)
+    }
+    if not ratios:
+        return dict(seen)
+    step = min(max(ratios.values()), 2)
+    steps = math.log(max(ratios.values()), step)
+    before = extremes_in(simulator, batch)
+    after = extremes_in(simulator, _grown(batch, samples.inputs, ratios, step))
+    grown = dict(seen)
+    for tensor in seen.keys() & before.keys() & after.keys():
+        growth = after[tensor].peak / (before[tensor].peak or math.inf)
+        if growth >= _LEAST_GROWTH ** math.log2(step):
+            own, factor = seen[tensor], min(growth, step**4) ** steps
+            grown[tensor] = own._replace(low=own.low * factor, high=own.high * factor)
+    return grown
+
+
+def _grown(
+    batch: Batch, inputs: list[str], ratios: Mapping[tuple[str, int], float], step: float
+) -> Batch:
+    """Repeat a batch along its growing axes. An input that states such a length grows too."""
+    grown = dict(batch)
+    for (name, axis), ratio in ratios.items():
+        length = batch[name].shape[axis]
+        longer = round(length * min(ratio, step))
+        grown[name] = grown[name].take(np.arange(longer), axis, mode="wrap")
+        for other in (other for other in inputs if _is_a_count(batch[other])):
+            is_length = (length / 4 <= batch[other]) & (batch[other] <= length)
+            scaled = (batch[other] * (longer / length)).astype(batch[other].dtype)
+            grown[other] = np.where(is_length, scaled, grown[other])
+    return grown
+
+
+def _is_a_count(array: Array) -> bool:
+    """Tell whether an input is a few whole numbers for each sample, as lengths are."""
+    is_small = array.size <= 2 * (len(array) if array.ndim else 1)
+    return is_small and array.dtype.kind != "b" and bool((array == np.round(array)).all())

@@ -1,0 +1,57 @@
+"""Takes the optimization profile from the data, for the inputs that no flag sizes."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from trtregions.data.samples import Samples
+from trtregions.engine.input_shapes import Dims, shape_ranges
+from trtregions.engine.options import BuildOptions
+from trtregions.graph.constants import Array
+from trtregions.graph.model import Graph
+
+
+def with_data_shapes(
+    options: BuildOptions, graph: Graph, samples: Samples
+) -> tuple[BuildOptions, list[str]]:
+    """Return options whose profile spans the data and is tuned for its median, and a note.
+
+    A smallest or largest shape that the user gave stands.
+    """
+    plain = replace(options, min_shapes={}, max_shapes={})
+    sized = shape_ranges(graph, plain)
+    names = [n for n, t in graph.inputs.items() if t.static_shape is None and n not in sized]
+    if not names:
+        return options, []
+    lows = shape_ranges(graph, replace(plain, min_shapes=options.min_shapes))
+    highs = shape_ranges(graph, replace(plain, max_shapes=options.max_shapes))
+    seen = sorted(samples.all_shapes, key=lambda own: sum(np.prod(own[name]) for name in names))
+    least, usual, most = dict[str, Dims](), dict[str, Dims](), dict[str, Dims]()
+    for name in names:
+        middle = seen[len(seen) // 2][name]
+        own = np.array([shapes[name] for shapes in seen if len(shapes[name]) == len(middle)], int)
+        high = np.array(highs[name].max) if name in highs else own.max(0)
+        low = np.array(lows[name].min) if name in lows else np.minimum(own.min(0), high)
+        high = high if name in highs else np.maximum(low, high)
+        usual[name] = _dims(np.clip(middle, low, high))
+        if (low != high).any():
+            least[name], most[name] = _dims(low), _dims(high)
+    spelled = ", ".join(
+        f"{name} {_spelled(usual[name])}"
+        + (f" (from {_spelled(least[name])} to {_spelled(most[name])})" if name in most else "")
+        for name in names
+    )
+    return replace(
+        options,
+        shapes={**usual, **options.shapes},
+        min_shapes={**least, **options.min_shapes},
+        max_shapes={**most, **options.max_shapes},
+    ), [f"The engine is for the data's sizes: {spelled}. --shape sets others."]
+
+
+def _dims(sizes: Array) -> Dims:
+    return tuple(map(int, sizes))
+
+
+def _spelled(dims: Dims) -> str:
+    return "x".join(map(str, dims))
