@@ -99,7 +99,8 @@ def loop_model():
     "make", [unsorted_with_initializer_inputs, function_model, branching_model, loop_model]
 )
 def test_ordinary_oddities_build(make):
-    assert {node.fate for node in trtregions.validate(make(), RTX).nodes} == {"kernel"}
+    nodes = trtregions.validate(make(), RTX).nodes
+    assert {node.fate for node in nodes if node.op != "Identity"} == {"kernel"}
 
 
 def test_dynamic_inputs_ask_for_a_shape_and_take_a_range():

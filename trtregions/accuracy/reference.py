@@ -63,8 +63,8 @@ class ReferenceOutputs:
         if not self._spool[0]:
             names = listing([f"{node.name} ({node.op})" for node in self.reach.plugins], 3)
             raise InputError(
-                f"onnxruntime cannot run {names}, and {model.label} computes nothing ahead of it. "
-                "Give a library of that operator with --ort-library."
+                f"onnxruntime cannot run the operator of {names}, and {model.label} computes "
+                "nothing ahead of it. Give a library of that operator with --ort-library."
                 if names
                 else f"{model.label} has no output of numbers, so it has no accuracy."
             )

@@ -10,7 +10,7 @@ from trtregions.graph.node import Node
 from trtregions.graph.subgraphs import flattened
 from trtregions.match import identity
 from trtregions.match.attribution import Attribution
-from trtregions.match.bodies import with_inner_layers, with_runs
+from trtregions.match.bodies import with_inner_nodes, with_runs
 from trtregions.match.inference import Inference
 from trtregions.match.names import NameIndex
 from trtregions.match.sizes import with_sizes
@@ -38,7 +38,7 @@ def _attributed(graph: Graph, engine: EngineInfo, target: Target) -> Attribution
         () if layer.is_opaque else tuple(dict.fromkeys(resolved.nodes))
         for layer, resolved in zip(layers, layer_names, strict=True)
     ]
-    mentions = with_inner_layers(graph, layers, mentions) if graph.bodies else mentions
+    mentions = with_inner_nodes(graph, layers, mentions) if graph.bodies else mentions
     naming: dict[int, list[int]] = defaultdict(list)
     for kernel in kernels:
         for node_id in mentions[kernel.id]:

@@ -1,15 +1,15 @@
-"""Finds the kernels of the layers inside an If, a Loop or a Scan, and how often each runs.
+"""Finds the kernels of the nodes inside an If, a Loop or a Scan, and how often each runs.
 
 The compiler names only the owner in such kernels, but emits them in the order of the body.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from trtregions.engine.kernels import Kernel, kernel_precision
 from trtregions.engine.layers import Layer
 from trtregions.graph import dtypes, ops
-from trtregions.graph.attention import Attention, attention_blocks
+from trtregions.graph.attention import attention_blocks
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.subgraphs import bodies_around
@@ -19,28 +19,60 @@ from trtregions.qdq.precision import operand_fault
 Mentions = tuple[int, ...]
 
 
-def with_inner_layers(
+def with_inner_nodes(
     graph: Graph, layers: Sequence[Layer], mentions: Sequence[Mentions]
 ) -> list[Mentions]:
-    """Return each kernel's mentions, with the Conv and MatMul nodes that hide behind an owner."""
+    """Return each kernel's mentions, with the nodes that hide behind their owner's name."""
     found, named = list(mentions), {node for own in mentions for node in own}
     by_owner: dict[int, list[Node]] = defaultdict(list)
-    for node in sorted(graph.working_nodes(ops.HAS_8_BIT_KERNELS), key=lambda n: _place(graph, n)):
-        if node.key in graph.scopes and node.id in graph.live and node.id not in named:
-            by_owner[graph.producers[bodies_around(graph, node)[-1].owner].id].append(node)
-    owners = {graph.producers[key].id: key for key in graph.bodies}
-    contexts = {block.context.id: block for block in attention_blocks(graph)} if by_owner else {}
+    for node in sorted(graph.nodes, key=lambda node: _place(graph, node)):
+        is_hidden = node.key in graph.scopes and node.id not in named
+        if is_hidden and node.id in graph.working and node.id in graph.live:
+            by_owner[_outermost(graph, node).id].append(node)
     for owner, nodes in by_owner.items():
-        family = {i for i in owners if owner in (i, _outermost(graph, graph.nodes[i]).id)}
-        free = [i for i, x in enumerate(layers) if x.multiplies and family.intersection(found[i])]
-        homes: dict[int, int] = {}
-        for node in nodes:
-            home = _shared_kernel(node, contexts, homes, layers)
-            if home is None and free:
-                free.remove(home := _likeliest(graph, node, free, layers))
-            if home is not None:
-                homes[node.id], found[home] = home, (*found[home], node.id)
+        own = [index for index, ids in enumerate(mentions) if _has_owner(graph, ids, owner)]
+        homes = _homes_of_layers(graph, nodes, [i for i in own if layers[i].multiplies], layers)
+        for inner, home in (homes | _homes_by_spelling(graph, nodes, own, layers, homes)).items():
+            found[home] = (*found[home], inner)
     return found
+
+
+def _homes_of_layers(
+    graph: Graph, nodes: Sequence[Node], free: list[int], layers: Sequence[Layer]
+) -> dict[int, int]:
+    """Give each Conv and MatMul one of the `free` kernels. Fused attention takes two."""
+    firsts = {block.context.id: block.scores.id for block in attention_blocks(graph)}
+    homes: dict[int, int] = {}
+    for node in (node for node in nodes if node.op in ops.HAS_8_BIT_KERNELS):
+        shared = homes.get(firsts.get(node.id, -1))
+        if shared is not None and layers[shared].is_attention:
+            homes[node.id] = shared
+        elif free:
+            homes[node.id] = _likeliest(graph, node, free, layers)
+            free.remove(homes[node.id])
+    return homes
+
+
+def _homes_by_spelling(
+    graph: Graph,
+    nodes: Sequence[Node],
+    kernels: Sequence[int],
+    layers: Sequence[Layer],
+    known: Mapping[int, int],
+) -> dict[int, int]:
+    """Give other nodes the next kernel whose name spells them, ahead of the next layer's."""
+    homes: dict[int, int] = {}
+    start, body = -1, None
+    for position, node in enumerate(nodes):
+        if node.id in known:
+            start, body = known[node.id], graph.scopes[node.key]
+        elif node.op in ops.POINTWISE:
+            end = next((known[n.id] for n in nodes[position:] if n.id in known), len(layers))
+            first = start + (graph.scopes[node.key] != body)  # No kernel spans two bodies.
+            spelled = (i for i in kernels if first <= i <= end and layers[i].spells(node.op))
+            if (home := next(spelled, None)) is not None:
+                homes[node.id], start, body = home, home, graph.scopes[node.key]
+    return homes
 
 
 def with_runs(graph: Graph, kernels: Sequence[Kernel]) -> list[Kernel]:
@@ -72,6 +104,12 @@ def _unrolled_copies(graph: Graph, kernels: Sequence[Kernel]) -> dict[int, int]:
     return {owner: max(total // first[owner], 1) for owner, total in every.items() if first[owner]}
 
 
+def _has_owner(graph: Graph, mentions: Mentions, owner: int) -> bool:
+    """Tell whether a kernel names this outermost owner, or one that is nested in it."""
+    nodes = (graph.nodes[i] for i in mentions)
+    return any(n.key in graph.bodies and _outermost(graph, n).id == owner for n in nodes)
+
+
 def _outermost(graph: Graph, node: Node) -> Node:
     around = bodies_around(graph, node)
     return graph.producers[around[-1].owner] if around else node
@@ -83,14 +121,6 @@ def _place(graph: Graph, node: Node) -> list[int]:
     for body in bodies_around(graph, node):
         path[:0] = graph.rank[graph.producers[body.owner].id], body.attribute == "else_branch"
     return path
-
-
-def _shared_kernel(
-    node: Node, contexts: dict[int, Attention], homes: dict[int, int], layers: Sequence[Layer]
-) -> int | None:
-    """Return the fused attention kernel that already holds the first MatMul of a node's block."""
-    home = homes.get(contexts[node.id].scores.id) if node.id in contexts else None
-    return home if home is not None and layers[home].is_attention else None
 
 
 def _likeliest(graph: Graph, node: Node, free: Sequence[int], layers: Sequence[Layer]) -> int:
