@@ -21,7 +21,7 @@ from trtregions.plan.lower import lower
 from trtregions.qdq.formats import INT8
 from trtregions.qdq.scales import ScaleGroup
 
-SEEDS = range(60)
+SEEDS = [*range(60), 138, 258]
 
 
 def simulated(plan, model):
@@ -65,8 +65,8 @@ def test_an_untouched_plan_gives_its_model_back(seed):
 def test_the_plan_alone_says_what_the_model_computes(seed):
     model = Placements(seed).model()
     plan = lift(load_graph(model))
-    assert_alike(run(lower(written_anew(plan)).graph.proto), run(model), 1e-5)
-    in_float = lower(plan.only([])).graph.proto
+    assert_alike(run(lower(written_anew(plan)).model.proto), run(model), 1e-5)
+    in_float = lower(plan.only([])).model.proto
     inner = (node for g in constants.nested_graphs(in_float.graph) for node in g.node)
     assert ops.QDQ.isdisjoint(node.op_type for node in inner)
 
@@ -110,7 +110,7 @@ def test_pairs_that_are_written_anew_give_the_same_kernels(seed):
     placements = Placements(seed)
     net = placements.net
     model = net.model(placements.layer(net.relu(placements.layer(net.input(16, 16)))))
-    anew = lower(written_anew(lift(load_graph(model)))).graph.proto
+    anew = lower(written_anew(lift(load_graph(model)))).model.proto
     first, second = (trtregions.validate(each, RTX).kernels for each in (model, anew))
     assert [(k.kind, k.precision, k.bytes) for k in first] == [
         (k.kind, k.precision, k.bytes) for k in second

@@ -189,7 +189,7 @@ def intercept(monkeypatch):
 
     def install(after):
         monkeypatch.setattr(
-            evidence, "build", lambda graph, _, *rest: after(graph, real(graph, RTX, *rest))
+            evidence, "build", lambda graph, _, *a, **k: after(graph, real(graph, RTX, *a, **k))
         )
 
     return install

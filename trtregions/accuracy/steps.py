@@ -99,6 +99,10 @@ class StepMaker:
             values = plan.adjusted(edge, values)
         elif not quantizer and (not is_narrowed or plan.quantized_ahead(edge)):
             return values
+        if quantizer and tensor in plan.model.stored_weights:
+            # Its new codes are stored too, so they are chosen before any float is narrowed.
+            group = self._typed(quantizer, quantizer.group)
+            return group.dequantize(quantizer.group.quantize(values))
         if self._rounds_floats:
             float_type = quantizer.float_type if quantizer else plan.float_type(edge)
             values = in_type(values, float_type).astype(np.float32, copy=False)

@@ -152,10 +152,12 @@ def _fitted(recipe: Preprocessing, images: Images, slot: _Slot, graph: Graph) ->
     if graph.dtype(slot.name) not in dtypes.FLOAT and (images.mean, images.std) == (None, None):
         return recipe._replace(mean=(0.0,), std=(1.0,), border=recipe.border[: slot.channels])
     for label, colour in (("mean", recipe.mean), ("std", recipe.std)):
-        if len(colour) not in (1, slot.channels) or not all(map(math.isfinite, colour)):
+        if not all(map(math.isfinite, colour)):
+            raise InputError(f"The pre-processing has the {label} {colour}. Give finite numbers.")
+        if len(colour) not in (1, slot.channels):
             raise InputError(
                 f"The pre-processing has {count(len(colour), 'number')} for its {label}, and "
-                f"{slot.name} has {count(slot.channels, 'channel')}. Give --{label} one finite "
+                f"{slot.name} has {count(slot.channels, 'channel')}. Give --{label} one "
                 "number, or one for each channel."
             )
     if min(recipe.std) <= 0:

@@ -20,6 +20,7 @@ _ADVICE = (
     "DeepStream nvinfer configuration."
 )
 _SMALLEST_UNCROPPED = 384  # ConvNeXt's processor stretches from this size on.
+_LONGEST_CAUSE = 200
 _NVINFER_KEYS = {"net-scale-factor", "offsets", "model-color-format", "onnx-file"}
 
 
@@ -32,11 +33,11 @@ def read_preprocessing(path: PathLike) -> Preprocessing:
         if suffix == ".json":
             return _from_hugging_face(json.loads(text))
         sections = yaml.safe_load(text) if suffix in (".yml", ".yaml") else _sections(text)
-        return _from_nvinfer(sections["property"])
+        return _from_nvinfer((sections or {})["property"])
     except KeyError as error:
         raise InputError(f"{path} has no {error.args[0]}. {_ADVICE}") from None
     except _READ_ERRORS as error:
-        cause = str(error).splitlines()[0].rstrip(".")
+        cause = " ".join(str(error).split())[:_LONGEST_CAUSE].rstrip(".")
         raise InputError(f"Cannot read the pre-processing in {path}: {cause}. {_ADVICE}") from None
 
 
@@ -53,7 +54,8 @@ def _sections(text: str) -> configparser.ConfigParser:
     return parser
 
 
-def _from_nvinfer(given: Mapping[str, Any]) -> Preprocessing:
+def _from_nvinfer(section: Mapping[str, Any]) -> Preprocessing:
+    given = {key: value for key, value in section.items() if value not in (None, "")}
     if not _NVINFER_KEYS & set(given):
         raise KeyError("net-scale-factor")
     if "mean-file" in given:
@@ -81,7 +83,9 @@ def _from_hugging_face(config: Mapping[str, Any]) -> Preprocessing:
     factor = given.get("rescale_factor", 1 / 255) if given.get("do_rescale", True) else 1
     is_normalized = given.get("do_normalize", "image_mean" in given)
     mean, std = (given["image_mean"], given["image_std"]) if is_normalized else (0, 1)
-    mean, std = (tuple((np.atleast_1d(each) / float(factor)).tolist()) for each in (mean, std))
+    mean, std = (
+        tuple((np.array(each, float, ndmin=1) / float(factor)).tolist()) for each in (mean, std)
+    )
     resample = Image.Resampling(given.get("resample", Image.Resampling.BILINEAR))
     is_bgr = bool(given.get("do_flip_channel_order"))
     return _sizing(given)._replace(

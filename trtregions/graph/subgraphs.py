@@ -122,6 +122,12 @@ def _opened_once(graph: Graph) -> Graph:
     model.graph.node.extend(inside)
     flat = derived_graph(graph, model, initializers)
     flat.bodies, flat.scopes, flat.inside_functions = bodies, scopes, graph.inside_functions
+    # A body runs when its owner does, however early its inputs are ready.
+    owners = [
+        flat.producers[scopes[node.key].owner] if node.id >= len(graph.nodes) else node
+        for node in flat.nodes
+    ]
+    flat.order = tuple(sorted(flat.order, key=lambda node: graph.rank[owners[node.id].id]))
     return flat
 
 
