@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
-from trtregions.graph.runtime import can_run
+from trtregions.graph.runtime import is_plugin
 from trtregions.graph.subgraphs import BODY_INPUTS, bodies_around, own_inputs
 from trtregions.graph.walks import Port
 from trtregions.text.phrases import listing
@@ -39,7 +39,7 @@ class Reach(NamedTuple):
 def reach_of(graph: Graph) -> Reach:
     """Return what can be run. A subgraph that holds a plugin cannot be entered at all."""
     needed = [node for node in graph.ancestors(graph.outputs) if node.id in graph.varying]
-    plugins = [node for node in needed if node.op != BODY_INPUTS and not can_run(graph, node)]
+    plugins = [node for node in needed if node.op != BODY_INPUTS and is_plugin(graph, node)]
     blocked, size = {node.key for node in plugins}, 0
     while len(blocked) > size:
         size = len(blocked)

@@ -13,7 +13,7 @@ import onnx
 
 from trtregions.errors import InputError
 from trtregions.files.inputs import PathLike
-from trtregions.graph import dtypes, ops
+from trtregions.graph import dtypes
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.single_node import Operand, node_as_model
@@ -43,10 +43,11 @@ def with_libraries(paths: Sequence[PathLike]) -> Iterator[None]:
         _libraries.reset(token)
 
 
-def can_run(graph: Graph, node: Node) -> bool:
-    """Tell whether onnxruntime has a node's operator, as it has not most of TensorRT's plugins."""
-    if node.op in ops.QDQ or onnx.defs.has(node.op, graph.domain(node).removeprefix("ai.onnx")):
-        return True
+def is_plugin(graph: Graph, node: Node) -> bool:
+    """Tell whether a node's operator is a plugin's, which onnxruntime lacks."""
+    is_standard = onnx.defs.has(node.op, graph.domain(node).removeprefix("ai.onnx"))
+    if is_standard or node.op.startswith("TRT_"):  # Those quantize, so skipping one would flatter.
+        return False
     kinds = (dtypes.TO_ONNX.get(graph.dtype(tensor) or "", 1) for tensor in node.reads)
     operands = [
         Operand(_held_as(kind), len(graph.shape(tensor) or ())) if tensor else None
@@ -55,8 +56,8 @@ def can_run(graph: Graph, node: Node) -> bool:
     try:
         _session(node_as_model(graph, node, operands, None)[0], _libraries.get())
     except Exception as error:
-        return not _LACKS_OPERATOR.search(str(error))
-    return True
+        return bool(_LACKS_OPERATOR.search(str(error)))
+    return False
 
 
 def _held_as(kind: int) -> np.dtype[Any]:
