@@ -62,7 +62,9 @@ class UserMetric:
         if not len(without):
             return MetricValues(np.array([whole]), sizes.sum(keepdims=True))
         values = whole + (sizes.sum() / sizes - 1) * (whole - without)
-        return MetricValues(values + whole - np.average(values, weights=sizes), sizes)
+        found = MetricValues(values, sizes)
+        is_centred = math.isclose(found.observations().mean, whole, abs_tol=1e-9)
+        return found if is_centred else MetricValues(values + whole - values.mean(), sizes)
 
     def _on(self, cases: Sequence[Case]) -> float:
         sides = zip(*(case[:3] for case in cases), strict=True)

@@ -23,7 +23,7 @@ class MetricValues(NamedTuple):
         """Return them for a bound. Values that count whole samples, as top-1 does, are counts."""
         for whole in (1.0, 100.0):
             right = self.values / whole * self.samples
-            is_count = np.allclose(right, right.round(), atol=1e-4, rtol=0) and right.max() > 0.5
+            is_count = np.allclose(right, right.round(), atol=1e-6, rtol=2e-7) and right.max() > 0.5
             if is_count and right.min() >= 0 and (right.round() <= self.samples).all():
                 is_right = np.arange(self.samples.sum()) < right.round().sum()
                 return Observations(is_right * whole, np.ones(len(is_right)), whole)

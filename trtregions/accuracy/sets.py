@@ -51,7 +51,7 @@ def find_sets(examples: Examples) -> list[Table]:
 def pair_rows(table: Table, expected: Batch, actual: Batch) -> tuple[Batch, Batch]:
     """Order both sides so that the most alike rows meet. Rows without a partner come last."""
     a, b = (table.rows(side)[:, :_MOST_COLUMNS].astype(np.float64) for side in (expected, actual))
-    if not (0 < len(a) <= _MOST_ROWS and 0 < len(b) <= _MOST_ROWS):
+    if a.shape[1] != b.shape[1] or not all(0 < len(side) <= _MOST_ROWS for side in (a, b)):
         return expected, actual
     mean, spread = a.mean(0), np.where(a.std(0) > 0, a.std(0), 1)
     x, y = (np.nan_to_num((side - mean) / spread, posinf=0, neginf=0) for side in (a, b))

@@ -94,7 +94,9 @@ def _after_softmax(examples: Examples, name: str, maker: Node) -> ClassOutput | 
 
 def _after_sigmoid(examples: Examples, name: str, maker: Node) -> ClassOutput | None:
     example = examples.samples[0][name]
-    axis = _class_axis(example, _head(examples.graph, maker.input(0)))
+    head = _head(examples.graph, maker.input(0))
+    is_one_map = example.ndim == 3 and not head  # Nothing says that its columns are classes.
+    axis = None if is_one_map else _class_axis(example, head)
     classes = 1 if axis is None else example.shape[axis]
     # An image or a box that a Sigmoid keeps in range has values all over it.
     if np.mean(np.abs(_scores(examples, name, axis) - 0.5) > 0.3) < 0.8:

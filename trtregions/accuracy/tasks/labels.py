@@ -101,17 +101,18 @@ def _overlaps(source: ClassOutput, expected: Array, actual: Array) -> Array:
     if not source.is_exclusive:
         logits = source.logits(expected)
         a, b = logits > 0, source.logits(actual) > 0
-        both, found, other, clear = (x.sum(0) for x in (a & b, a, b, logits > _CLEAR_LEAD))
+        chosen = [np.nonzero(x)[1] for x in (a & b, a, b, logits > _CLEAR_LEAD)]
     else:
-        a, b = (source.labels(x).clip(0, source.classes - 1) for x in (expected, actual))
-        chosen = a[a == b], a, b, a[_is_clear(source, expected)]
-        both, found, other, clear = (np.bincount(x, minlength=source.classes) for x in chosen)
+        a, b = source.labels(expected), source.labels(actual)
+        chosen = [a[a == b], a, b, a[_is_clear(source, expected)]]
+    last = source.classes - 1
+    both, found, other, clear = (np.bincount(x.clip(0, last), minlength=last + 1) for x in chosen)
     return np.column_stack([both, found + other - both, found, clear, np.zeros(len(both))])
 
 
 def _is_clear(source: ClassOutput, array: Array) -> Array:
     """Tell, for each position, whether its label is no close call. A bare label never is one."""
-    if source.axis is None:
-        return np.ones(array.size, bool)
+    if source.axis is None or array.shape[source.axis] == 1:
+        return np.ones(source.labels(array).size, bool)
     second, first = np.partition(source.logits(array), -2, axis=1)[:, -2:].T
     return np.asarray(first - second > _CLEAR_LEAD)
