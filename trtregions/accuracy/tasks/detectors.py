@@ -79,6 +79,8 @@ def _layout(examples: Examples, table: Table, is_selected: bool) -> Layout | Non
     if not len(rows) or not np.isfinite(rows).all():
         return None
     is_whole = (rows == np.round(rows)).all(0)
+    if is_whole.all():  # These are indices.
+        return None
     if not (found := _boxes(rows, spans, is_whole, is_selected)):
         return None
     rest = [column for column in range(rows.shape[1]) if column not in found[0]]
