@@ -34,6 +34,12 @@ def skewed_losses(rng, size):
     return Observations(1 - 0.01 * rng.lognormal(0, 0.8, size))
 
 
+def rare_large_losses(rng, size):
+    """As a classifier's are: most samples lose little, and one in ten several times the mean."""
+    losses = rng.lognormal(0, 0.3, size) * np.where(rng.random(size) < 0.1, 8, 1)
+    return Observations(1 - 0.003 * losses, is_likeness=True)
+
+
 def tokens_that_fail_together(rng, size):
     return Observations(rng.binomial(64, rng.beta(9, 1, size)) / 64, np.full(size, 64))
 
@@ -45,7 +51,7 @@ def objects_of_unlike_number(rng, size):
 
 @pytest.mark.parametrize("size", [3, 8, 64])
 @pytest.mark.parametrize(
-    "draw", [skewed_losses, tokens_that_fail_together, objects_of_unlike_number]
+    "draw", [skewed_losses, rare_large_losses, tokens_that_fail_together, objects_of_unlike_number]
 )
 def test_the_bound_holds_and_is_of_use(draw, size):
     rng = np.random.default_rng(0)

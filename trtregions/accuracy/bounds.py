@@ -17,6 +17,7 @@ from trtregions.graph.constants import Array
 CONFIDENCE = 0.95
 # From this few samples, the unseen one is taken to be twice as far out as the worst that was seen.
 _FEW = 10
+_MOST_TIMES_THE_MEAN = 8  # that the unseen sample is taken to lose, if none was seen to
 _MOST_SAMPLES = 10**6
 
 
@@ -26,6 +27,7 @@ class Observations(NamedTuple):
     values: Array
     counts: Array | None = None  # where each value is a share of so many labels, pixels or boxes
     whole: float = 1.0  # the value of a share in which all agree: 100 for a percentage
+    is_likeness: bool = False  # whether measured values are 1 less an error, which has a long tail
 
     @property
     def mean(self) -> float:
@@ -39,7 +41,12 @@ class Observations(NamedTuple):
         size, is_alone = size or len(self.values), len(self.values) < 2
         if self.counts is None:
             best, equal = float(self.values.max()), np.ones(len(self.values))
-            return None if is_alone else best - _highest_rate(best - self.values, equal, 0, size)
+            # Samples that happen to be much alike do not rule that tail out.
+            tail = min(math.sqrt(size) + 0.5, _MOST_TIMES_THE_MEAN) * (1 - self.mean)
+            unseen = min(tail, 1) if self.is_likeness else 0
+            if is_alone:
+                return None
+            return best - _highest_rate(best - self.values, equal, unseen, size)
         counts = self.counts.astype(np.float64)
         # At worst, all of a sample's labels fail together.
         independent = size * counts.mean() ** 2 / np.mean(counts**2)
@@ -51,7 +58,7 @@ class Observations(NamedTuple):
 
     def upper(self) -> float | None:
         """Return the bound on the other side."""
-        loss = self._replace(values=self.whole - self.values).lower()
+        loss = self._replace(values=self.whole - self.values, is_likeness=False).lower()
         return None if loss is None else self.whole - loss
 
     def perfect(self) -> "Observations":

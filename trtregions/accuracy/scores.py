@@ -1,6 +1,6 @@
 """Holds a model's scores on some samples, and the figures and bounds that follow from them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from trtregions.graph.constants import Array
 
 # In place of a number of labels
 MEASURED, REPEATED = 0, -1
+_NEARLY_ONE = 0.9  # A metric above this, and never above 1, is taken for one such as a cosine.
 
 
 class MetricValues(NamedTuple):
@@ -27,7 +28,8 @@ class MetricValues(NamedTuple):
             if is_count and right.min() >= 0 and (right.round() <= self.samples).all():
                 is_right = np.arange(self.samples.sum()) < right.round().sum()
                 return Observations(is_right * whole, np.ones(len(is_right)), whole)
-        return Observations(self.values)
+        is_likeness = bool(self.values.mean() > _NEARLY_ONE and self.values.max() <= 1)
+        return Observations(self.values, is_likeness=is_likeness)
 
 
 class Scores(NamedTuple):
@@ -78,8 +80,13 @@ class Scores(NamedTuple):
         for values, labels in zip(self.by_part.T, self.labels.T, strict=True):
             own = labels != REPEATED
             counts = np.full(own.sum(), labels[own].mean()) if labels.max() > MEASURED else None
-            found.append(Observations(values[own], counts))
+            found.append(Observations(values[own], counts, is_likeness=True))
         return found
+
+    def of_batches(self, batches: Collection[int]) -> "Scores":
+        """Return the built-in measure on some of the batches."""
+        own = np.isin(self.batches, list(batches))
+        return Scores(self.batches[own], self.by_part[own], self.labels[own], {})
 
     def to_json(self) -> list[Any]:
         """Return what `from_json` reads. A metric's values are never stored."""

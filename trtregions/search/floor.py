@@ -1,5 +1,6 @@
 """Says what accuracy is due, and how far some scores are from it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from trtregions.errors import InputError
 
 USUAL_ACCURACY = 0.99
 _LEAST_ROOM = 1e-3
-_FEWEST_TO_AIM_FOR = 32
+_FEWEST_TO_AIM_FOR, _FEWEST_FRESH = 32, 4
 
 
 class Demand(NamedTuple):
@@ -38,13 +39,15 @@ class Demand(NamedTuple):
 class Floor:
     """--min-accuracy and --min-agreement.
 
-    The search aims at a lower bound that meets them, since it picks what passed on its samples.
+    The search aims at a lower bound that meets them, since it picks what passed on its samples. That
+    bound allows only for the spread that they show, so it is closer than the one that is reported.
     """
 
     accuracy: float | None
     agreement: float | None = None  # None for the task's usual floor, unless there is a metric
     float_metric: MetricValues | None = None  # what the reference itself gets
     tests: float = 1.0  # the test samples for each one that the search has
+    fresh: frozenset[int] = frozenset()  # where some of its batches set scales, the others
 
     @classmethod
     def of(cls, accuracy: float | None, agreement: float | None, evaluator: Evaluator) -> "Floor":
@@ -54,8 +57,10 @@ class Floor:
                 "--min-agreement needs a task, and the outputs are judged as plain values. Name "
                 "one with --task, or use --min-accuracy alone."
             )
-        tests = len(evaluator.split.test) / len(evaluator.split.search)
-        return cls(accuracy, agreement, evaluator.metric_of_reference(), tests)
+        scales, search, test = evaluator.split
+        fresh = frozenset(search) - set(scales) if set(search) & set(scales) else frozenset()
+        metric = evaluator.metric_of_reference()
+        return cls(accuracy, agreement, metric, len(test) / len(search), fresh)
 
     def demands(self, scores: Scores) -> list[Demand]:
         """Return every figure of these scores that has a floor."""
@@ -82,7 +87,7 @@ class Floor:
     def gap(self, scores: Scores) -> float:
         """Return how far the aim is missed, in units of accuracy. It is negative where passed."""
         gaps = (self._gap(demand, scores) * self.weight(demand) for demand in self.demands(scores))
-        return max(gaps, default=self.least_gap)
+        return max([*gaps, *self._fresh_gaps(scores)], default=self.least_gap)
 
     @property
     def least_gap(self) -> float:
@@ -99,6 +104,15 @@ class Floor:
         """Return the demands on the task whose aim these scores miss."""
         on_task = (demand for demand in self.demands(scores) if demand.group is not None)
         return [demand for demand in on_task if self._gap(demand, scores) > 0]
+
+    def _fresh_gaps(self, scores: Scores) -> Iterator[float]:
+        """Yield the measure's gaps without the samples that set scales, which nothing clips."""
+        if self.accuracy is None or scores.metric or len(self.fresh) < _FEWEST_FRESH:
+            return
+        for figure in scores.of_batches(self.fresh).parts():
+            if figure.counts is None:
+                low = Observations(figure.values).lower(self._size(len(scores.batches)))
+                yield self.accuracy - (figure.mean if low is None else low)
 
     def _size(self, count: int) -> int:
         """Return the number of samples whose bound is the aim, if the search has `count`.
