@@ -1,6 +1,6 @@
 """Task figures and their bounds, against scorers that share no code with trtregions.
 
-Usage: benchmark_tasks.py DIR [tasks] [bounds] [images] [--seeds N] [--photos FOLDER]
+Usage: benchmark_tasks.py DIR [tasks] [bounds] [images] [--first-seed N] [--photos FOLDER]
 DIR has what ../shared/trained/make.py and make_tasks.py wrote.
 """
 
@@ -71,11 +71,11 @@ def top1(expected, actual):
 
 
 def bounds(folder, arguments):
-    """Each seed draws its own 32 photos, and 250 others are the fresh data."""
+    """Each of 20 seeds draws its own 32 photos, and 250 others are the fresh data."""
     reference, model = folder / "mobilenet_v3.onnx", WORK / "bounded.onnx"
     photos = np.load(folder / "mobilenet_v3.eval.npz")["x"]
     expected, found = logits(reference, photos), {}
-    for seed in range(arguments.seeds):
+    for seed in range(arguments.first_seed, arguments.first_seed + 20):
         order = np.random.default_rng(seed).permutation(len(photos))
         calib, fresh = {"x": photos[order[:CALIBRATION]]}, order[-250:]
         for options in ({}, {"metric": top1, "min_accuracy": 0.95}):
@@ -124,7 +124,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--photos", type=Path, help="those that make_tasks.py was given")
     arguments = parser.parse_args()
     require_shared()

@@ -12,7 +12,7 @@ from trtregions.errors import InputError
 
 USUAL_ACCURACY = 0.99
 _LEAST_ROOM = 1e-3
-_FEWEST_TO_AIM_FOR, _FEWEST_FRESH = 32, 4
+_LARGE_TEST, _FEWEST_FRESH = 32, 4
 
 
 class Demand(NamedTuple):
@@ -39,8 +39,7 @@ class Demand(NamedTuple):
 class Floor:
     """--min-accuracy and --min-agreement.
 
-    The search aims at a lower bound that meets them, since it picks what passed on its samples. That
-    bound allows only for the spread that they show, so it is closer than the one that is reported.
+    The search aims at a lower bound that meets them, since it picks what passed on its samples.
     """
 
     accuracy: float | None
@@ -111,15 +110,19 @@ class Floor:
             return
         for figure in scores.of_batches(self.fresh).parts():
             if figure.counts is None:
-                low = Observations(figure.values).lower(self._size(len(scores.batches)))
-                yield self.accuracy - (figure.mean if low is None else low)
+                yield self.accuracy - self._aim(figure, len(scores.batches))
 
-    def _size(self, count: int) -> int:
-        """Return the number of samples whose bound is the aim, if the search has `count`.
+    def _aim(self, figure: Observations, count: int) -> float:
+        """Return the bound that a measured figure is held to, if the search has `count` samples.
 
-        Half the test's lets that show the floor. For a small test, it would cost too many layers.
+        It is a little below what the test will likely give. For a small test that would cost too
+        many layers, so it allows only for the spread that the search's own samples show.
         """
-        return min(count, max(_FEWEST_TO_AIM_FOR, round(count * self.tests / 2)))
+        if (tests := round(count * self.tests)) >= _LARGE_TEST:
+            low = figure.lower(tests * 3 // 4)
+        else:
+            low = figure._replace(is_likeness=False).lower(min(count, _LARGE_TEST))
+        return figure.mean if low is None else low
 
     def _gap(self, demand: Demand, scores: Scores) -> float:
         figure, plain = demand.figure, demand.shortfall
@@ -131,8 +134,8 @@ class Floor:
             # The float model's own ups and downs are nothing that a plan can mend.
             is_paired = own and len(own.values) == len(figure.values)
             noise = own.values - own.values.mean() if own and is_paired else 0
-            low = Observations(figure.values - noise).lower(self._size(len(figure.values)))
-            return plain if low is None else max(plain, demand.least - low)
+            steady = figure._replace(values=figure.values - noise)
+            return max(plain, demand.least - self._aim(steady, len(figure.values)) - ROUNDING)
         # Few counts cannot show a high floor. The most to ask is that none is lost.
         ideal = own.observations() if own else figure.perfect()
         low, best = figure.lower() or 0.0, ideal.lower() or 0.0

@@ -100,8 +100,8 @@ def _kl(expected: Array, actual: Array) -> float:
 def _overlaps(source: ClassOutput, expected: Array, actual: Array) -> Array:
     if not source.is_exclusive:
         logits = source.logits(expected)
-        a, b = logits > 0, source.logits(actual) > 0
-        chosen = [np.nonzero(x)[1] for x in (a & b, a, b, logits > _CLEAR_LEAD)]
+        own, new = logits > 0, source.logits(actual) > 0
+        chosen = [np.nonzero(x)[1] for x in (own & new, own, new, logits > _CLEAR_LEAD)]
     else:
         a, b = source.labels(expected), source.labels(actual)
         chosen = [a[a == b], a, b, a[_is_clear(source, expected)]]
