@@ -6,10 +6,9 @@ import io
 import json
 import math
 import os
-import re
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -17,13 +16,13 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from trtregions.data.extras import as_array
+from trtregions.data.folders import file_sets
 from trtregions.data.images import Images, read_images
 from trtregions.data.scripts import function_in, users_code
 from trtregions.errors import InputError
 from trtregions.files.inputs import ARRAY_SUFFIXES, IMAGE_SUFFIXES, PathLike, files_in, script_parts
 from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
-from trtregions.text.phrases import listing
 
 Data = PathLike | Images | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 _JSON_BUFFER = 1 << 22
@@ -103,51 +102,14 @@ def _column_of(array: Array) -> Column:
 
 
 def _folder(folder: Path, graph: Graph, notes: list[str]) -> Iterator[Group]:
-    """Yield each file as a group, except that files named after the inputs go together."""
-    by_folder: dict[Path, list[Path]] = {}
     files = files_in(folder)
-    for path in (path for path in files if path.suffix.lower() in ARRAY_SUFFIXES):
-        by_folder.setdefault(path.parent, []).append(path)
-    if not by_folder and any(path.suffix.lower() in IMAGE_SUFFIXES for path in files):
+    if arrays := [path for path in files if path.suffix.lower() in ARRAY_SUFFIXES]:
+        for named in file_sets(arrays, graph.inputs, notes):
+            yield from _files(named)
+    elif any(path.suffix.lower() in IMAGE_SUFFIXES for path in files):
         yield from groups(Images(folder), graph, notes)
-    elif not by_folder:
+    else:
         raise InputError(f"The folder {folder} has no .npy, .npz or image file. Put samples there.")
-    others: list[str] = []
-    for paths in by_folder.values():
-        sets = _numbered_sets([p for p in paths if p.suffix.lower() == ".npy"], graph.inputs)
-        taken = {path for own in sets for path in own.values()}
-        for path in (path for path in paths if path not in taken):
-            if sets and not _has_inputs(path, graph.inputs):
-                sets[0][path.name] = path
-            else:
-                yield from _files({path.stem: path})
-        for own in sets:
-            yield from _files(own)
-        others += (str(p) for own in sets for n, p in own.items() if n not in graph.inputs)
-    if others:
-        notes.append(f"Not samples, since no input is named so: {listing(others, 3)}.")
-
-
-def _has_inputs(archive: Path, inputs: Collection[str]) -> bool:
-    try:
-        with np.load(archive) as stored:
-            return set(inputs) <= set(stored.files)
-    except _READ_ERRORS as error:
-        raise _unreadable(archive, error) from None
-
-
-def _numbered_sets(paths: list[Path], inputs: Collection[str]) -> list[dict[str, Path]]:
-    """Group files as x.npy with y.npy, and x_1.npy with y_1.npy, if each group has all inputs."""
-    sets: dict[str, dict[str, Path]] = {}
-    for path in paths:
-        # An input's own name may end in a number.
-        name = max((name for name in inputs if path.stem.startswith(name)), key=len, default="")
-        number = re.search(r"[-_. ]*\(?\d+\)?$", path.stem.removeprefix(name))
-        end = number[0] if number else ""
-        sets.setdefault(end, {})[path.stem.removesuffix(end)] = path
-    whole = [own for own in sets.values() if own.keys() >= set(inputs)]
-    rest = {p.stem: p for own in sets.values() if own not in whole for p in own.values()}
-    return [whole[0] | rest, *whole[1:]] if whole else []
 
 
 def _files(named: Mapping[str, Path]) -> Iterator[Group]:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from trtregions.accuracy.bounds import Observations
 from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.scores import MetricValues, Scores
@@ -132,10 +134,9 @@ class Floor:
         own = self.float_metric if has_metric else None
         if figure.counts is None:
             # The float model's own ups and downs are nothing that a plan can mend.
-            is_paired = own and len(own.values) == len(figure.values)
-            noise = own.values - own.values.mean() if own and is_paired else 0
-            steady = figure._replace(values=figure.values - noise)
-            return max(plain, demand.least - self._aim(steady, len(figure.values)) - ROUNDING)
+            if own and len(own.values) == len(figure.values) and np.ptp(own.values) > ROUNDING:
+                figure = Observations(figure.values - own.values + own.values.mean())
+            return max(plain, demand.least - self._aim(figure, len(figure.values)) - ROUNDING)
         # Few counts cannot show a high floor. The most to ask is that none is lost.
         ideal = own.observations() if own else figure.perfect()
         low, best = figure.lower() or 0.0, ideal.lower() or 0.0
