@@ -116,3 +116,9 @@ def test_an_old_opset_is_raised_so_that_each_channel_gets_a_scale(out):
     result, kinds = tuned(layer(True), out, reference=layer(False), min_accuracy=0.99)
     assert "raise-opset" in kinds and result.after.low_precision_ops == 1
     assert cosine(run(out)[0], run(layer(False))[0]) > 0.99
+
+
+def test_similarity_is_by_the_spread_of_the_users_model_however_far_that_is_from_float(out):
+    model = mlp((0.0001, 0.0001, 0.0001))
+    result, _ = tuned(model, out, reference=mlp(None), min_accuracy=0.99)
+    assert result.similarity < 0.1

@@ -25,7 +25,7 @@ from trtregions.text.phrases import listing
 class ReferenceOutputs:
     """The reference's outputs on a split's batches, under the names that `model` gives them.
 
-    The measure is inferred without the test batches, unless another reference's is given.
+    The measure is inferred without the test batches.
     """
 
     def __init__(
@@ -35,7 +35,6 @@ class ReferenceOutputs:
         samples: Samples,
         split: Split,
         options: MeasureOptions,
-        measure: Measure | None = None,
     ) -> None:
         self.samples, self.split, self.metric = samples, split, options.user_metric
         self._task, self._spool = options.task, Spool()
@@ -70,7 +69,7 @@ class ReferenceOutputs:
             )
         tensors = {name: offered[other] for name, other in outputs.items() if other in offered}
         sized = graph.with_input_shapes(samples.shapes(inputs))
-        self.measure = measure or Measure(sized, tensors, samples, runs, options.task)
+        self.measure = Measure(sized, tensors, samples, runs, options.task)
 
     @functools.cached_property
     def digest(self) -> str:

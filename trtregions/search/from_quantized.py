@@ -90,10 +90,9 @@ def _judge_for(
     if request.min_accuracy is not None or request.min_agreement:
         floor = Floor.of(request.min_accuracy, request.min_agreement, evaluator)
     before, simulator = evaluator.score(given), evaluator.simulator(given)
-    judged, measure = evaluator.split._replace(scales=[], test=[]), evaluator.reference.measure
-    outputs = ReferenceOutputs(
-        simulator, given.graph, evaluator.samples, judged, MeasureOptions(), measure
-    )
+    judged = evaluator.split._replace(scales=[], test=[])
+    options = MeasureOptions("values" if request.measure.task == "values" else "auto")
+    outputs = ReferenceOutputs(simulator, given.graph, evaluator.samples, judged, options)
     return Judge(evaluator, floor, before, outputs, min_similarity)
 
 
