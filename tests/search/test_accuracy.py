@@ -118,7 +118,10 @@ def test_an_old_opset_is_raised_so_that_each_channel_gets_a_scale(out):
     assert cosine(run(out)[0], run(layer(False))[0]) > 0.99
 
 
-def test_similarity_is_by_the_spread_of_the_users_model_however_far_that_is_from_float(out):
-    model = mlp((0.0001, 0.0001, 0.0001))
-    result, _ = tuned(model, out, reference=mlp(None), min_accuracy=0.99)
-    assert result.similarity < 0.1
+def test_similarity_does_not_depend_on_the_size_of_the_references_values(out, tmp_path):
+    def layer(gain):
+        net = Net(np.float32, opset=17)
+        return net.model(net.op("Mul", net.matmul(net.relu(net.input(16, 64))), net.const(gain)))
+
+    model = by_onnxruntime(layer(1), tmp_path)
+    assert tuned(model, out, reference=layer(1000))[0].similarity < 0.99999
