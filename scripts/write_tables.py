@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trtregions.regions.fusion.rules import RULE_SETS
 from trtregions.targets import facts
-from trtregions.targets.gpus import GPUS
+from trtregions.targets.gpus import GPUS, power_modes
 from trtregions.targets.target import Fact
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -29,9 +29,11 @@ def fact_rows():
 
 
 def gpu_rows():
-    yield "SM", "`--gpu`, the typical one first"
+    yield "SM", "`--gpu`, the typical one first", "Power modes"
     for sm in dict.fromkeys(gpu.sm for gpu in GPUS.values()):
-        yield str(sm), ", ".join(f"`{key}`" for key, gpu in GPUS.items() if gpu.sm == sm)
+        own = {key: gpu for key, gpu in GPUS.items() if gpu.sm == sm}
+        modes = [mode for gpu in own.values() for mode in power_modes(gpu)]
+        yield str(sm), *(", ".join(f"`{key}`" for key in keys) for keys in (own, modes))
 
 
 def rows_of(name):

@@ -133,7 +133,7 @@ def test_int4_weights_beat_fp16_and_say_that_nothing_checked_it():
     model = weight_only(ml_dtypes.int4, (8, 1024), axis=0, block_size=128)
     result = trtregions.compare(model, source=RTX)
     assert (result.verdict, result.reason.split()[0]) == ("a", "INT4")
-    assert any("INT4" in note and "no measured check" in note for note in result.estimate.notes)
+    assert any("INT4" in note and "no measurements" in note for note in result.estimate.notes)
     assert trtregions.validate(model, RTX).nodes[-1].weight_only == "int4"
     assert trtregions.coverage(model, RTX).total.weight_only == 1
 
@@ -150,10 +150,10 @@ def test_int8_weights_are_blamed_only_for_a_kernel_that_expands_them():
 def test_fp8_estimates_carry_a_caveat_and_int8_ones_do_not():
     fp8 = conv_chain(lambda n, x: n.conv(n.qdq(x, kind=FP8), axis=0, kind=FP8))
     notes = [
-        trtregions.validate(m, dataclasses.replace(A100, gpu="h100")).time.notes
+        trtregions.validate(m, dataclasses.replace(A100, gpu="l4")).time.notes
         for m in (fp8, conv_chain())
     ]
-    assert notes == [("Estimates of FP8 kernels have no measured check.",), ()]
+    assert notes == [("The range is wider, because few or no measurements cover FP8.",), ()]
 
 
 def test_the_likely_gain_is_near_what_the_fix_gains():

@@ -38,7 +38,13 @@ def test_a_similar_name_is_not_taken_for_another_gpu(text):
         ("a100", "fp32", 156),
         ("t4", "fp16", 65),
         ("rtx3090", "fp32", 35.6),
-        ("rtx4090", "fp8", 660),
+        ("rtx4090", "fp8", 330),
+        ("rtx4090", "int8", 660),
+        ("l40s", "fp8", 733),
+        ("v100", "int8", 62.8),
+        ("gtx1660ti", "fp16", 10.9),
+        ("h20", "fp16", 148),
+        ("b300", "fp16", 2250),
         ("h100", "fp16", 989),
         ("orin-agx", "int8", 85),
     ],
@@ -57,8 +63,48 @@ def test_a_logs_device_section_gives_the_figures():
         "Application Memory Clock Rate: 9.5 GHz",
     ]
     log = "\n".join(f"[01/02/2025-10:00:00] [I] {line}" for line in lines)
-    assert logged_gpu(log) == gpus.Gpu("RTX 3080 Ti", 86, 80, 1.665, 912, True)
+    assert logged_gpu(log) == gpus.Gpu("RTX 3080 Ti", 86, 80, 1.665, 912, 6, is_geforce=True)
     assert logged_gpu("Selected Device: Tesla T4") == gpus.GPUS["t4"]
+
+
+def device_section(name, capability, multiprocessors, ghz):
+    return (
+        f"Selected Device: {name}\nCompute Capability: {capability}\nSMs: {multiprocessors}\n"
+        f"Compute Clock Rate: {ghz} GHz\nMemory Bus Width: 128 bits\nMemory Clock Rate: 1.3 GHz"
+    )
+
+
+@pytest.mark.parametrize(
+    ("multiprocessors", "ghz", "key"),
+    [
+        (16, 1.3, "orin-agx"),
+        (8, 1.3, "orin-agx-30w"),
+        (14, 0.93, "orin-agx-32gb"),
+        (8, 0.918, "orin-nx"),
+        (4, 0.918, "orin-nx-15w"),
+        (8, 0.624, "orin-nano"),
+        (8, 1.02, "orin-nano-super"),
+    ],
+)
+def test_an_orin_is_told_by_its_multiprocessors_and_clock(multiprocessors, ghz, key):
+    assert logged_gpu(device_section("Orin", 8.7, multiprocessors, ghz)) == gpus.gpu_named(key)
+
+
+def test_a_logged_gpu_has_the_tensor_cores_of_its_name():
+    gtx = logged_gpu(device_section("NVIDIA GeForce GTX 1660 SUPER", 7.5, 22, 1.785))
+    rtx = logged_gpu(device_section("NVIDIA GeForce RTX 2060", 7.5, 30, 1.68))
+    assert [gpu.has_tensor_cores("fp16") for gpu in (gtx, rtx)] == [False, True]
+    h20 = logged_gpu(device_section("NVIDIA H20", 9.0, 78, 1.98))
+    assert h20.peak("fp16") == pytest.approx(148e12, rel=0.01)
+
+
+def test_a_power_mode_follows_a_jetsons_name():
+    capped = gpus.gpu_named("Jetson AGX Orin 30 W")
+    assert (capped, capped.multiprocessors) == (gpus.gpu_named("orin-agx-30w"), 8)
+    assert gpus.gpu_named("orin-agx-maxn") == gpus.GPUS["orin-agx"]
+    assert [gpus.gpu_named(k).is_power_capped for k in ("orin-nano-7w", "orin-nano-15w")] == [1, 0]
+    with pytest.raises(InputError, match="orin-agx-50w, orin-agx-30w"):
+        gpus.gpu_named("orin-agx-33w")
 
 
 def test_answers_depend_on_compiler_release_and_sm_and_may_be_unknown():
@@ -68,7 +114,8 @@ def test_answers_depend_on_compiler_release_and_sm_and_may_be_unknown():
     assert [ask(facts.QUANTIZED_CONV, name, 75) for name in ("tensorrt", "rtx")] == [True, False]
     assert [ask(facts.WEAK_TYPING, "tensorrt", 89, r) for r in ("10", "11.0")] == [True, False]
     assert 20 in ask(facts.FLOAT_ATTENTION, "rtx", 89).heads
-    assert 20 not in ask(facts.FLOAT_ATTENTION, "tensorrt", 89).heads
+    assert 20 not in ask(facts.FLOAT_ATTENTION, "tensorrt", 89, "10.13").heads
+    assert 20 in ask(facts.FLOAT_ATTENTION, "tensorrt", 89, "10.14").heads
     assert ask(facts.INT8_ATTENTION, "tensorrt", 100) is None
     assert ask(facts.INT8_ATTENTION, "tensorrt", 89, "8.6") is None
 

@@ -1,10 +1,11 @@
 """Offers `qdq` and `compare`: what a placement is, and which of two is better."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from trtregions.cost.difference import require_one_model
+from trtregions.cost.difference import on_one_gpu, require_one_model
 from trtregions.engine.input_shapes import sized
 from trtregions.engine.options import BuildOptions, Recording
 from trtregions.engine.progress import Progress
@@ -107,10 +108,11 @@ def compare(
             as_given = sized(as_given, sources[0])
         with options.operators():
             measured = accuracy_of_both(as_given, rival, data, float_model, options)
-    sides = [
+    unmeasured = dataclasses.replace(sources[1], latency=None, latency_file=None)  # It is A's.
+    sides = on_one_gpu(
         engines_for(first, sources[0], progress, second).deployed,
-        engines_for(second, sources[1], progress, first).deployed,
-    ]
+        engines_for(second, unmeasured, progress, first).deployed,
+    )
     for side in sides:
         if side.engine.evidence.source == "predicted":
             require_buildable(side.graph, side.target)

@@ -57,6 +57,8 @@ def validate_all(
     options, say = build or BuildOptions(), progress or silent
     if options.time and jobs > 1:
         raise InputError("Builds that share a GPU disturb each other's times. Use --jobs 1.")
+    if len(models) > 1 and (options.latency or options.latency_file):
+        raise InputError("A latency belongs to one model. Validate them one at a time.")
     require_known_inputs(options, _readable(models))
     stopped = threading.Event()
 

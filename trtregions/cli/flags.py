@@ -22,6 +22,7 @@ from trtregions.targets.target import COMPILERS
 _F = TypeVar("_F", bound=Callable[..., Any])
 Flags = dict[str, Any]
 PATH = click.Path(readable=False)  # Our own readers give the better message.
+_ALSO_FOR_A_RECORDING = "build opt_profile deploy gpu latency latency_file"
 _NEEDS_A_BUILD = (
     "backend sm release time fp16 bf16 int8 best strongly_typed plugins dynamic_plugins "
     "timing_cache trtexec trtexec_args host"
@@ -158,6 +159,16 @@ build = _together(
     _shape_flag("--opt-shapes", text="Sizes to optimize for."),
     _shape_flag("--max-shapes", text="Largest sizes of the optimization profile."),
     click.option("--time", is_flag=True, help="Measure kernel times and latency. Needs a GPU."),
+    click.option(
+        "--latency",
+        type=float,
+        metavar="MS",
+        help="What the model takes on your GPU; estimates are scaled to it. For compare it is A's, "
+        "and for quantize the FP16 engine's.",
+    ),
+    click.option(
+        "--latency-file", type=PATH, help="The same, from trtexec's log or exported JSON."
+    ),
     click.option("--fp16", is_flag=True, help="Allow FP16 (TensorRT 8.6 and 10)."),
     click.option("--int8", is_flag=True, help="Allow INT8 (TensorRT 8.6 and 10)."),
     click.option("--bf16", is_flag=True, help="Allow BF16 (TensorRT 10)."),
@@ -311,8 +322,8 @@ def recorded(flags: Flags, suffix: str = "") -> Recording | None:
             flag = name.replace("plugins", "plugin").replace("_", "-")
             raise InputError(f"--layer-info replaces the build, so --{flag} does not apply.")
     shapes = {**sizes(flags), **flags["opt_shapes"]}
-    chosen = flags["build"], flags["opt_profile"]
-    return Recording(layer_info, profile, *chosen, shapes, flags["deploy"], flags["gpu"])
+    same = {name: flags[name] for name in _ALSO_FOR_A_RECORDING.split()}
+    return Recording(layer_info, profile, shapes=shapes, **same)
 
 
 def source(flags: Flags) -> BuildOptions | Recording:

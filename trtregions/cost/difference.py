@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
-from trtregions.cost.ranking import Meter, Verdict, judge, plausible_range
+from trtregions.cost.anchor import on_anchor, own_anchor
+from trtregions.cost.ranking import Meter, Verdict, estimated_ratio, judge
 from trtregions.cost.records import Estimate, PrecisionChange, Signals
 from trtregions.cost.totals import Costs, with_article
 from trtregions.engine.kernels import Kernel
@@ -41,10 +42,10 @@ def require_one_model(a: Graph, b: Graph) -> None:
         )
 
 
-def difference(a: Attribution, b: Attribution, labels: tuple[str, str]) -> Difference:
-    """Compare the engines of two placements, which must be for one compiler and GPU.
+def on_one_gpu(a: Attribution, b: Attribution) -> tuple[Attribution, Attribution]:
+    """Return two engines with their estimates on one footing, or raise InputError if there is none.
 
-    `labels` are what the sentence about the estimate calls the two.
+    What only one recording says, its GPU or its measured time, then holds for both.
     """
     first, second = a.engine.evidence, b.engine.evidence
     kinds = [
@@ -56,16 +57,27 @@ def difference(a: Attribution, b: Attribution, labels: tuple[str, str]) -> Diffe
             "The two engines come from different compilers or GPUs, so their placements cannot "
             "be compared. Record both in the same way."
         )
-    # One GPU for both estimates, also where only one recording names it.
     target = a.target if a.target.gpu or (a.target.sm and not b.target.gpu) else b.target
     a, b = (
         dataclasses.replace(side, target=side.target._replace(sm=target.sm, gpu=target.gpu))
         for side in (a, b)
     )
+    anchors = own_anchor(a, "A"), own_anchor(b, "B")
+    anchor = a.target.anchor if all(anchors) else anchors[0] or anchors[1]
+    return on_anchor(a, anchor), on_anchor(b, anchor)
+
+
+def difference(a: Attribution, b: Attribution, labels: tuple[str, str]) -> Difference:
+    """Compare the engines of two placements for one target.
+
+    `labels` are what the sentence about the estimate calls the two.
+    """
     signals = Meter(a).whole(), Meter(b).whole()
     verdict, estimate = judge(*signals), _estimate(a, b, signals)
     if verdict.basis == "counts" and _sizes(a) != _sizes(b):
         verdict = Verdict("needs-timing", "The models differ in size, not only in placement.")
+    elif verdict.basis == "counts" and estimate and _is_against_float(*signals):
+        verdict = Verdict("needs-timing", "Only a timing can tell.")
     if estimate and verdict.basis in ("estimate", "counts") and verdict.winner != "same":
         sentence = (
             f"{labels[0]} is estimated at {estimate.low:.2f} to {estimate.high:.2f} of "
@@ -88,12 +100,21 @@ def difference(a: Attribution, b: Attribution, labels: tuple[str, str]) -> Diffe
 
 
 def _estimate(a: Attribution, b: Attribution, signals: tuple[Signals, Signals]) -> Estimate | None:
-    first, second = (found.estimated_ms for found in signals)
-    if not first or not second:
+    if not (ratio := estimated_ratio(*signals)):
         return None
     notes = dict.fromkeys(note for side in (a, b) for note in Costs.of(side).caveats())
-    ratio = first / second
-    return Estimate(ratio, *plausible_range(ratio), a.target.likely_gpu.name, tuple(notes))
+    return Estimate(*ratio, a.target.likely_gpu.name, tuple(notes))
+
+
+def _is_against_float(a: Signals, b: Signals) -> bool:
+    """Tell whether one engine has 8-bit layers and the other was never meant to.
+
+    Counts favour 8 bits, also on the GPUs where they were measured to be slower.
+    """
+    return any(
+        x.low_precision_ops and not y.low_precision_ops and not y.wasted_qdq
+        for x, y in ((a, b), (b, a))
+    )
 
 
 def changed_kernels(

@@ -1,52 +1,56 @@
-"""Estimates a kernel's time on a GPU, by a roofline with three fitted numbers.
+"""Estimates a kernel's time on a GPU, as the sum of its launch, its arithmetic and its traffic."""
 
-scripts/benchmark_cost.py fits them, and measures the error on engines that it left out.
-"""
-
-from typing import NamedTuple
-
+from trtregions.cost.fitted import FITTED, Terms
 from trtregions.cost.work import Work
+from trtregions.targets.architectures import INTEGER_TYPES
 from trtregions.targets.gpus import Gpu
 
-
-class Roofline(NamedTuple):
-    """The fitted numbers of the time model: a launch cost, and factors on the two ideal times."""
-
-    launch_ms: float
-    compute: float  # time over that at the GPU's peak
-    memory: float  # time over that at its full bandwidth
-
-
-FITTED = Roofline(0.00284, 1.11, 1.22)
-# The median error of an engine's total, with its GPU and its family left out of the fit.
-ERROR = 0.21
-
 _PADDED_CHANNELS = {"int8": 32, "fp8": 32, "fp16": 8, "bf16": 8, "fp32": 4}
-_TILE = 64 * 64  # the results that one multiprocessor computes, in the commonest tactics
+# The results that one multiprocessor computes, in the commonest tactics
+_TENSOR_CORE_TILE, _CUDA_CORE_TILE = 64 * 64, 64 * 32
 _MIN_USES_OF_A_WEIGHT_BYTE = 8  # below this, as at batch 1, a kernel splits its weights instead
+_CACHE_BYTES_PER_CLOCK = 32
+_SLOW_LAUNCH_SMS = (53, 62, 72, 87)
+_BLACKWELL_SOC_SMS = (110, 121)
 
 
-def estimate_ms(work: Work, gpu: Gpu, model: Roofline = FITTED) -> float | None:
+def estimate_ms(work: Work, gpu: Gpu) -> float | None:
     """Return a kernel's estimated time, or None if some of its work is unknown."""
-    if (terms := bounds_ms(work, gpu)) is None:
+    if (amounts := terms(work, gpu)) is None:
         return None
-    return model.launch_ms + model.compute * terms[0] + model.memory * terms[1]
+    return sum(amount * cost for amount, cost in zip(amounts, FITTED.costs, strict=True))
 
 
-def bounds_ms(work: Work, gpu: Gpu) -> tuple[float, float] | None:
-    """Return the times of a kernel's arithmetic and of its memory traffic, at the GPU's peak."""
+def terms(work: Work, gpu: Gpu) -> Terms | None:
+    """Return how much a kernel has of each part of its time, or None if that is unknown."""
     if work.macs is None or work.bytes is None or work.weight_bytes is None:
         return None
+    # The more of the L2 cache that its tensors fill, the more of them it has evicted. Weights are
+    # read once in each inference, so they always come from memory.
+    missed = work.bytes * min(1, work.bytes / (gpu.l2_mb * 2**20)) + work.weight_bytes
+    is_int8_convolution = work.kind == "convolution" and work.precision in INTEGER_TYPES
+    return Terms(
+        launches=1,
+        jetson_launches=(gpu.sm in _SLOW_LAUNCH_SMS) / gpu.ghz,
+        arithmetic=_arithmetic_ms(work, gpu),
+        cache=work.bytes / (_CACHE_BYTES_PER_CLOCK * gpu.multiprocessors * gpu.ghz * 1e6),
+        memory=missed / gpu.gb_per_s / 1e6,
+        soc_int8_convolutions=is_int8_convolution and gpu.sm in _BLACKWELL_SOC_SMS,
+    )
+
+
+def _arithmetic_ms(work: Work, gpu: Gpu) -> float:
     is_depthwise = work.channels == 1  # which leaves Tensor Cores nothing to sum over
-    operations = 2.0 * work.macs
+    macs, weight_bytes = work.macs or 0, work.weight_bytes or 0
+    operations = 2.0 * macs
     if work.channels and not is_depthwise:
         group = _PADDED_CHANNELS.get(work.precision or "", 1)
         operations *= -(-work.channels // group) * group / work.channels
-    if not is_depthwise and work.macs > _MIN_USES_OF_A_WEIGHT_BYTE * work.weight_bytes:
+    if not is_depthwise and macs > _MIN_USES_OF_A_WEIGHT_BYTE * weight_bytes:
         # Too few tiles leave multiprocessors idle.
-        operations *= max(1, gpu.multiprocessors / max(work.results / _TILE, 1))
-    moved = work.bytes + work.weight_bytes
-    return 1e3 * operations / gpu.peak(work.precision, not is_depthwise), moved / gpu.gb_per_s / 1e6
+        tile = _TENSOR_CORE_TILE if gpu.has_tensor_cores(work.precision) else _CUDA_CORE_TILE
+        operations *= max(1, gpu.multiprocessors / max(work.results / tile, 1))
+    return 1e3 * operations / gpu.peak(work.precision, not is_depthwise) / gpu.sustained_share
 
 
 def peak_shares(work: Work, gpu: Gpu, ms: float | None) -> tuple[float | None, float | None]:

@@ -10,6 +10,8 @@ from trtregions.graph.walks import Port, ports_reading
 from trtregions.match.attribution import Attribution
 from trtregions.qdq.sites import QdqSite
 
+_FP16_BITS = 16
+
 
 class Gains:
     """What each Q/DQ pair does for the speed of one engine."""
@@ -86,11 +88,13 @@ class Gains:
     def _gain(self, kernel: Kernel) -> float | None:
         work, now = self._costs.works[kernel.id], self._costs.estimates[kernel.id]
         tensors = (*kernel.layer.inputs, *kernel.layer.outputs)
-        narrow = sum(t.bytes or 0 for t in tensors if t.dtype in dtypes.LOW_PRECISION)
+        narrow = [t for t in tensors if t.dtype in dtypes.LOW_PRECISION and t.bytes]
+        stored = filter(None, map(self._attribution.weight_only, self._attribution.members(kernel)))
+        weight_bits = min(dtypes.bits(next(stored, work.precision) or "fp16"), _FP16_BITS)
         wide = work._replace(
             precision="fp16",
-            bytes=(work.bytes or 0) + narrow,
-            weight_bytes=2 * (work.weight_bytes or 0),
+            bytes=(work.bytes or 0) + sum(2 * t.size - (t.bytes or 0) for t in narrow),
+            weight_bytes=(work.weight_bytes or 0) * _FP16_BITS // weight_bits,
         )
         then = self._costs.estimate(kernel, wide)
         return None if now is None or then is None else max(then - now, 0.0)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from trtregions.cost.estimate import ERROR
+from trtregions.cost.ranges import ratio_range
 from trtregions.cost.records import Signals
 from trtregions.cost.totals import Costs
 from trtregions.engine.kernels import Kernel
@@ -45,7 +45,10 @@ class Meter:
         """Return the signals of the whole engine, with its latency if that was measured."""
         signals = self.of(self._attribution.kernels, self._attribution.engine.latency)
         # The error was measured on whole engines, so it does not hold for a few kernels.
-        return dataclasses.replace(signals, estimate_is_checked=not self._costs.unchecked())
+        (low, high), gaps = self._costs.likely_ms(), tuple(self._costs.kernel_gaps)
+        return dataclasses.replace(
+            signals, estimate_is_checked=not gaps, low_ms=low, high_ms=high, unmeasured=gaps
+        )
 
     def of(self, chosen: Iterable[Kernel], latency: Latency | None = None) -> Signals:
         """Return the signals of the chosen kernels. Their estimate counts as unchecked."""
@@ -91,8 +94,8 @@ def judge(a: Signals, b: Signals) -> Verdict:
         noise = KERNEL_TIME_NOISE * min(a.kernel_ms, b.kernel_ms)
         return _by_time("profile", a.kernel_ms, b.kernel_ms, noise)
     counted = _by_counts(a, b)
-    if a.estimated_ms and b.estimated_ms:
-        low, high = plausible_range(a.estimated_ms / b.estimated_ms)
+    if ratio := estimated_ratio(a, b):
+        _, low, high = ratio
         winner = "a" if high < 1 else "b" if low > 1 else None
         # An estimate of unknown error can settle a conflict of the counts, but not overrule them.
         is_checked = a.estimate_is_checked and b.estimate_is_checked
@@ -114,9 +117,12 @@ def _by_counts(a: Signals, b: Signals) -> Verdict:
     return Verdict("needs-timing", f"The signals conflict. {_leads('A', a, b)} {_leads('B', b, a)}")
 
 
-def plausible_range(ratio: float) -> tuple[float, float]:
-    """Return the range in which a ratio of two estimates may lie, by the measured error."""
-    return ratio / (1 + ERROR), ratio * (1 + ERROR)
+def estimated_ratio(a: Signals, b: Signals) -> tuple[float, float, float] | None:
+    """Return A's estimated time over B's, and the two ends of its range."""
+    if not a.estimated_ms or not b.estimated_ms:
+        return None
+    ratio = a.estimated_ms / b.estimated_ms
+    return ratio, *ratio_range(ratio, bool(a.unmeasured or b.unmeasured))
 
 
 def _by_time(basis: str, a: float, b: float, noise: float) -> Verdict:

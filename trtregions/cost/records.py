@@ -16,13 +16,18 @@ class Time:
     by_kind: Mapping[str, float]  # milliseconds, largest first
     by_precision: Mapping[str, float]
     gpu: str  # that the estimate is for
-    error: float  # the estimate's median relative error, as measured
+    error: float  # the estimate's median relative error, as measured for `error_basis`
     notes: tuple[str, ...]
+    low_ms: float | None = None  # The range holds four real latencies in five.
+    high_ms: float | None = None
+    error_basis: str = "recorded"  # or predicted, stand-in or ratio
+    gaps: tuple[str, ...] = ()  # what few or no measurements cover; each widens the range
+    scale: float | None = None  # of the estimates, where the user gave a measured time
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """The ratio of A's estimated time to B's, with its plausible range."""
+    """The ratio of A's estimated time to B's, with the range that holds four in five."""
 
     ratio: float
     low: float
@@ -79,6 +84,9 @@ class Signals:
     estimate_is_checked: bool = False  # whether its error was measured on engines like this
     low_precision_macs: int | None = None
     weight_bytes: int | None = None
+    low_ms: float | None = None  # the range of a whole engine's estimate
+    high_ms: float | None = None
+    unmeasured: tuple[str, ...] = ()  # its kinds of kernels that no measured engine had
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
-from trtregions.cost.estimate import ERROR, estimate_ms
+from trtregions.cost.estimate import estimate_ms
+from trtregions.cost.fitted import FITTED
+from trtregions.cost.ranges import gpu_gaps, kernel_gaps, likely_range
 from trtregions.cost.records import Time
+from trtregions.cost.spared import spared_kernels
 from trtregions.cost.work import Work, work_of
 from trtregions.engine.kernels import Kernel
 from trtregions.engine.records import Evidence
 from trtregions.graph.model import Graph
 from trtregions.graph.trips import trips
 from trtregions.match.attribution import Attribution
+from trtregions.targets.gpus import power_modes
 from trtregions.targets.target import Target
 from trtregions.text.phrases import count, listing
 
 _MIN_ESTIMATED_SHARE = 0.9
-_UNCHECKED_TYPES = ("fp8", "int4", "fp4")
+_IMPLAUSIBLE_SCALE = 3
 
 
 class Costs:
@@ -32,7 +37,11 @@ class Costs:
         self._evidence = evidence
         was_built_here = evidence.source != "file" or bool(evidence.recorded_from)
         self.works: list[Work] = [work_of(kernel, graph, was_built_here) for kernel in kernels]
-        self._graph = graph
+        self._graph, self._scale = graph, target.anchor.scale if target.anchor else 1.0
+        is_modelled = target.compiler == "tensorrt" and (
+            evidence.compiler == "rtx" or evidence.is_predicted
+        )
+        self._spared = spared_kernels(graph, kernels) if graph and is_modelled else set()
         self.estimates = [self.estimate(kernel, self.works[kernel.id]) for kernel in kernels]
         self.is_measured = any(kernel.layer.ms is not None for kernel in kernels)
 
@@ -44,8 +53,13 @@ class Costs:
 
     def estimate(self, kernel: Kernel, work: Work) -> float | None:
         """Return the time of all of a kernel's runs, if each did this work."""
-        once = estimate_ms(work, self.gpu)
-        return once and once * kernel.runs
+        once = 0.0 if kernel.id in self._spared else estimate_ms(work, self.gpu)
+        return once and once * kernel.runs * self._scale
+
+    @property
+    def launch_ms(self) -> float:
+        """The estimated time of a kernel that does nothing."""
+        return (estimate_ms(Work("other", None, 0, 0, 0), self.gpu) or 0.0) * self._scale
 
     def ms(self, kernel: Kernel) -> float:
         """Return a kernel's time: measured where the engine has a profile, else estimated.
@@ -73,7 +87,7 @@ class Costs:
 
     def time(self) -> Time:
         """Describe the engine's time for a result: its totals, splits and caveats."""
-        total = self.total_ms()
+        total, (low, high) = self.total_ms(), self.likely_ms()
         return Time(
             measured_ms=total if self.is_measured else None,
             estimated_ms=self.estimated_ms(),
@@ -81,8 +95,13 @@ class Costs:
             by_kind=self._split(lambda kernel: self.works[kernel.id].kind),
             by_precision=self._split(precision_class),
             gpu=self.gpu.name,
-            error=ERROR,
+            error=FITTED.errors[self.error_basis].median,
             notes=tuple(self.caveats()),
+            low_ms=low,
+            high_ms=high,
+            error_basis=self.error_basis,
+            gaps=tuple(self.gaps),
+            scale=self.target.anchor.scale if self.target.anchor else None,
         )
 
     def caveats(self) -> list[str]:
@@ -100,30 +119,62 @@ class Costs:
         if self.estimated_ms() is None:
             return notes
         notes += _control_flow_notes(self._graph) if self._graph else []
-        if self.target.gpu is None:
+        if self._spared:
             notes.append(
-                f"Estimates assume the GPU is {with_article(self.gpu.name)}; --gpu names yours."
+                "Estimates give no time to the kernels around attention and 8-bit GEMMs that "
+                "classic TensorRT does without."
             )
-        # One note for each, so that a comparison repeats none.
-        return notes + [
-            f"Estimates of {k} kernels have no measured check." for k in self.unchecked()
-        ]
+        # One note for each gap, so that a comparison repeats none.
+        gaps = [f"The range is wider, because few or no measurements cover {g}." for g in self.gaps]
+        return notes + _gpu_notes(self.target) + gaps
 
-    def unchecked(self) -> list[str]:
-        """Return the types and the compiler in this engine that no measured engine had."""
+    @property
+    def gaps(self) -> list[str]:
+        """What few or no measurements cover of this engine and its GPU."""
+        return [*(() if self.target.anchor else gpu_gaps(self.gpu)), *self.kernel_gaps]
+
+    @cached_property
+    def kernel_gaps(self) -> list[str]:
+        """The kinds of kernels in this engine that no measured engine had."""
         layers = [kernel.layer for kernel in self.kernels]
         types = {t.dtype for layer in layers for t in (*layer.inputs, *layer.constants)}
         types.update(layer.weights.dtype for layer in layers if layer.weights)
-        unchecked = [name.upper() for name in _UNCHECKED_TYPES if name in types]
-        if self._evidence.compiler == "rtx" and not all(layer.is_predicted for layer in layers):
-            unchecked.append("TensorRT-RTX")
-        return unchecked
+        return kernel_gaps(self.gpu, types, self.target.compiler)
+
+    @property
+    def error_basis(self) -> str:
+        """The kind of evidence whose measured error applies to this engine's estimate."""
+        if self.target.anchor:
+            return "ratio"  # to the engine that the user measured
+        if self._evidence.is_predicted or self._evidence.is_mock:
+            return "predicted"
+        return "stand-in" if self._evidence.compiler == "rtx" else "recorded"
+
+    def likely_ms(self) -> tuple[float, float] | tuple[None, None]:
+        """Return the range of the whole engine's estimate, if it has one."""
+        total = self.estimated_ms()
+        return (None, None) if total is None else likely_range(total, self.error_basis, self.gaps)
 
     def _split(self, label: Callable[[Kernel], str]) -> dict[str, float]:
         parts: dict[str, float] = defaultdict(float)
         for kernel in self.kernels if self.total_ms() is not None else ():
             parts[label(kernel)] += self.ms(kernel)
         return dict(sorted(parts.items(), key=lambda part: -part[1]))
+
+
+def _gpu_notes(target: Target) -> list[str]:
+    """Return what the estimates assume of the GPU, or what they are scaled to."""
+    gpu, anchor = target.likely_gpu, target.anchor
+    if anchor:
+        note = f"Estimates are scaled by {anchor.scale:.2f} to {anchor.source}, {anchor.ms:.3g} ms."
+        if not 1 / _IMPLAUSIBLE_SCALE < anchor.scale < _IMPLAUSIBLE_SCALE:
+            note += " That is far: check --gpu, the shapes and the precision that you measured."
+        return [note]
+    if target.gpu is None:
+        return [f"Estimates assume the GPU is {with_article(gpu.name)}; --gpu names yours."]
+    if modes := power_modes(gpu):
+        return [f"Estimates assume its fastest power mode; --gpu also takes {', '.join(modes)}."]
+    return []
 
 
 def _control_flow_notes(graph: Graph) -> list[str]:

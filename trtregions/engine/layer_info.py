@@ -13,11 +13,12 @@ from trtregions.engine.profiles import looks_like_profile
 from trtregions.engine.records import Evidence, Latency
 from trtregions.errors import InputError
 from trtregions.files.inputs import PathLike, read_text
-from trtregions.targets.gpus import Gpu
-from trtregions.targets.target import Target
+from trtregions.targets.gpus import from_figures
+from trtregions.targets.target import Anchor, Target
 
 SAVED_KEY = "trtregions"
 SAVED_SCHEMA = 1
+_GPU_FIGURES = {"name": str, "sm": int, "multiprocessors": int, "ghz": float, "gb_per_s": float}
 _JSON_START = re.compile(r'\{\s{0,200}"(?:Layers|Bindings|I/O Tensors|trtregions)"\s{0,200}:')
 _PROFILE_MARK = re.compile(r" \[profile (\d{1,4})\]")
 _HIDDEN_FORMAT = "N/A due to dynamic shapes"
@@ -183,8 +184,8 @@ def _restore(engine: EngineInfo, saved: dict[str, Any], label: str) -> EngineInf
 def _target(saved: dict[str, Any]) -> Target:
     gpu = None
     if figures := saved["gpu"]:
-        kinds = (str, int, int, float, float, bool)
-        gpu = Gpu(*(kind(figures[key]) for kind, key in zip(kinds, Gpu._fields, strict=True)))
+        stated = (kind(figures[key]) for key, kind in _GPU_FIGURES.items())
+        gpu = from_figures(*stated)._replace(is_geforce=bool(figures["is_geforce"]))
         if not all(0 < figure < 1e6 for figure in gpu[2:5]):
             raise ValueError("the GPU's figures are out of range")
     return Target(
@@ -194,7 +195,14 @@ def _target(saved: dict[str, Any]) -> Target:
         gpu,
         bool(saved["allows_fp16"]),
         bool(saved.get("takes_zero_points")),
+        _anchor(*saved["anchor"]) if saved.get("anchor") else None,
     )
+
+
+def _anchor(scale: float, ms: float, source: str) -> Anchor:
+    if not 0 < scale < 1e6:
+        raise ValueError("the scale of the estimates is out of range")
+    return Anchor(float(scale), float(ms), str(source))
 
 
 def _json_documents(text: str, label: str) -> list[dict[str, Any]]:

@@ -130,7 +130,7 @@ def logged_gpu_name(text: str) -> str:
 def logged_gpu(text: str) -> Gpu | None:
     """Return the GPU's figures from trtexec's device section, or else by its name.
 
-    A Jetson's clocks there mislead, so its name is used.
+    A Jetson's clocks and bus there mislead, so they only tell which module it is.
     """
     name = logged_gpu_name(text)
     figures = [pattern.search(text) for pattern in _DEVICE_FIGURES]
@@ -139,10 +139,11 @@ def logged_gpu(text: str) -> Gpu | None:
         return gpus.recognized(name)
     count, ghz, bits, memory_ghz = (float(figure[1]) for figure in figures if figure)
     sm = int(capability[1] + capability[2])
-    if sm in gpus.JETSON_SMS or not count * ghz * bits * memory_ghz:
+    if sm in gpus.JETSON_SMS and count:
+        return gpus.jetson_with(sm, int(count), ghz)
+    if not count * ghz * bits * memory_ghz:
         return gpus.recognized(name)
-    short = re.sub(r"^(?:NVIDIA |GeForce |Tesla )+", "", name)
-    return Gpu(short, sm, int(count), ghz, memory_ghz * bits / 4, "GeForce" in name)
+    return gpus.from_figures(name, sm, int(count), ghz, memory_ghz * bits / 4)
 
 
 def _without_repeats(listings: list[Listing]) -> list[Listing]:

@@ -1,5 +1,6 @@
 """Defines what a user can ask of a build or a recording. It imports nothing heavy."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -43,6 +44,8 @@ class BuildOptions:
     trtexec: PathLike | None = None
     trtexec_args: Sequence[str] = ()
     host: str | None = None
+    latency: float | None = None
+    latency_file: PathLike | None = None
 
     @property
     def names_trtexec(self) -> bool:
@@ -58,6 +61,7 @@ class BuildOptions:
         if self.backend not in BACKENDS:
             raise InputError(f"Unknown backend {self.backend}. Choose from {', '.join(BACKENDS)}.")
         _check_deployment(self.deploy, self.gpu)
+        _check_latency(self.latency, self.latency_file)
         if self.deploy == "rtx" and self.backend not in ("auto", "rtx"):
             raise InputError(
                 f"--backend {self.backend} says nothing about TensorRT-RTX. With --deploy rtx, "
@@ -98,9 +102,19 @@ class Recording:
     shapes: Shapes = field(default_factory=dict)  # where the layers do not show them
     deploy: str | None = None
     gpu: str | None = None
+    latency: float | None = None
+    latency_file: PathLike | None = None
 
     def __post_init__(self) -> None:
         _check_deployment(self.deploy, self.gpu)
+        _check_latency(self.latency, self.latency_file)
+
+
+def _check_latency(latency: float | None, file: PathLike | None) -> None:
+    if latency is not None and file is not None:
+        raise InputError("--latency and --latency-file both give the latency. Leave one out.")
+    if latency is not None and not 0 < latency < math.inf:
+        raise InputError("--latency must be a positive number of milliseconds.")
 
 
 def _check_deployment(deploy: str | None, gpu: str | None) -> None:

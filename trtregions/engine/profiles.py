@@ -34,8 +34,7 @@ def looks_like_profile(text: str) -> bool:
 def with_profile(engine: EngineInfo, path: PathLike) -> EngineInfo:
     """Return the engine with the per-layer times from a profile file or a trtexec log."""
     text = read_text(path, "profile")
-    tables = _TABLE_START.split(undecorated(text))[1:]
-    times = _table_times(tables[-1]) if tables else times_in(text)
+    tables, times = _TABLE_START.findall(undecorated(text)), profile_times(text)
     if not times:
         hint = " It is layer info: give it with --layer-info." if '"Layers"' in text else ""
         raise InputError(
@@ -47,6 +46,12 @@ def with_profile(engine: EngineInfo, path: PathLike) -> EngineInfo:
         notes = (*timed.evidence.notes, f"Used the last of {len(tables)} timing tables in {path}.")
         return dataclasses.replace(timed, evidence=dataclasses.replace(timed.evidence, notes=notes))
     return timed
+
+
+def profile_times(text: str) -> Times:
+    """Return the per-layer times in a profile file, or in the last table of a trtexec log."""
+    tables = _TABLE_START.split(undecorated(text))[1:]
+    return _table_times(tables[-1]) if tables else times_in(text)
 
 
 def with_matched_times(engine: EngineInfo, times: Times, label: str) -> EngineInfo:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from trtregions.cost.anchor import anchor_to, on_anchor, own_anchor
 from trtregions.engine.backends import load_engine
 from trtregions.engine.deployment import recorded_target, target_for
 from trtregions.engine.input_shapes import (
@@ -13,6 +14,7 @@ from trtregions.engine.input_shapes import (
 )
 from trtregions.engine.layer_info import read_layer_info
 from trtregions.engine.layers import EngineInfo
+from trtregions.engine.measurements import Measurement, given_measurement
 from trtregions.engine.options import BuildOptions, Recording
 from trtregions.engine.profiles import with_profile
 from trtregions.engine.progress import Progress, silent
@@ -24,6 +26,7 @@ from trtregions.graph.model import Graph
 from trtregions.match.attribute import attribute
 from trtregions.match.attribution import Attribution
 from trtregions.predict.deployed import as_deployed
+from trtregions.targets.target import Anchor
 
 Source = BuildOptions | Recording
 _ENGINE_STARTS, _ENGINE_SUFFIXES = (b"ptrt", b"ftrt"), (".engine", ".plan", ".trt")
@@ -36,9 +39,18 @@ class Engines(NamedTuple):
     deployed: Attribution  # often the same
 
     @classmethod
-    def of(cls, built: Attribution) -> "Engines":
-        """Pair a built engine with the one that the deployed compiler would build."""
-        return cls(built, as_deployed(built))
+    def of(cls, built: Attribution, measured: Measurement | None = None) -> "Engines":
+        """Pair a built engine with the deployed compiler's, whose time may be `measured`."""
+        deployed = as_deployed(built)
+        anchor: Anchor | None
+        if measured:
+            anchor = anchor_to(measured, deployed)
+        elif deployed.engine.latency and not any(layer.ms for layer in deployed.engine.layers):
+            anchor = own_anchor(deployed, "this engine")
+        else:
+            return cls(built, deployed)
+        scaled = on_anchor(deployed, anchor)
+        return cls(scaled if deployed is built else on_anchor(built, anchor), scaled)
 
 
 @workspace()
@@ -46,6 +58,8 @@ def engines_for(
     graph: Graph, source: Source | None, progress: Progress | None, *rivals: Graph
 ) -> Engines:
     """Build, predict or read a model's engine. `rivals` will be compared with it, on one target."""
+    source = source or BuildOptions()
+    measured = given_measurement(source)
     if isinstance(source, Recording):
         engine = read_recording(source)
         given = optimal_shapes(shape_ranges(graph, BuildOptions(shapes=source.shapes)))
@@ -53,12 +67,10 @@ def engines_for(
         shapes, engine = given | seen, engine.with_notes(contradictions(given, seen))
         target = recorded_target(source, engine, graph, *rivals)
     else:
-        options = source or BuildOptions()
-        target = target_for(options, graph, *rivals)
-        engine = build(graph, options, target, progress or silent)
+        target = target_for(source, graph, *rivals)
+        engine = build(graph, source, target, progress or silent)
         shapes = dict(engine.input_shapes)
-    built = attribute(graph.with_input_shapes(shapes), engine, target)
-    return Engines.of(built)
+    return Engines.of(attribute(graph.with_input_shapes(shapes), engine, target), measured)
 
 
 def read_recording(source: Recording) -> EngineInfo:

@@ -50,6 +50,10 @@ _EXPLANATIONS = {
         "it runs in FP32, for which there is no fused kernel",
         "Convert the model's float tensors to FP16 or BF16, or quantize the whole block.",
     ),
+    "target": (
+        "the fused kernel needs TensorRT 8.6 and SM 75",
+        "Only a later release or GPU, or an attention plugin, changes this.",
+    ),
     "shared": (
         "its scores or probabilities are also a model output",
         "Export the model without attention weights among its outputs.",

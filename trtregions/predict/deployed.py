@@ -4,6 +4,7 @@ The two share their kernel generator but treat convolutions quite differently. S
 and whatever either compiler ties to them, are predicted, and the other kernels are RTX's own.
 RTX also takes every type from the model. Where the target may run FP32 operators in FP16, RTX's
 kernels are shown in FP16, and attention, which only then has a fused kernel, is predicted too.
+So is attention for a target that has no fused kernel.
 """
 
 import dataclasses
@@ -22,6 +23,7 @@ from trtregions.graph.subgraphs import bodies_around, flattened
 from trtregions.match.attribute import attribute
 from trtregions.match.attribution import Attribution
 from trtregions.predict.layers import predicted_layers
+from trtregions.targets import facts
 from trtregions.targets.target import Target
 
 
@@ -47,7 +49,8 @@ def as_deployed(built: Attribution) -> Attribution:
     if built.built_by.compiler == target.compiler:
         return built
     is_narrowed = target.allows_fp16 and any(_has_fp32(kernel) for kernel in built.kernels)
-    if not is_narrowed and not graph.working_nodes(ops.CLASSIC_LAYERS):
+    is_alike = target.ask(facts.FUSES_ATTENTION) and not graph.working_nodes(ops.CLASSIC_LAYERS)
+    if is_alike and not is_narrowed:
         return built
     classic = predicted(graph, target)
     own = _predicted_nodes(built, classic)
@@ -140,6 +143,8 @@ def _predicted_nodes(built: Attribution, predicted: Attribution) -> set[int]:
         fused = predicted.kernel_of(block.scores) if predicted.is_fused(block) else None
         if fused and built.precision_of(block.scores) == "fp32" and not built.is_fused(block):
             pending.append(fused.id)
+    if not built.target.ask(facts.FUSES_ATTENTION):
+        pending += [i for block in attention_blocks(graph) for i in holders[block.scores.id]]
     seen = set(pending)
     while pending:
         reached = {other for node in works[pending.pop()] for other in holders[node]} - seen

@@ -21,6 +21,8 @@ from trtregions.regions.model import boundary
 from trtregions.targets import facts
 from trtregions.targets.target import Target
 
+_GATES = frozenset({"Sigmoid", "HardSigmoid", "HardSwish"})
+
 
 def predicted_layers(graph: Graph, target: Target) -> list[Layer]:
     """Return the layers that `target` would build from `graph`, in the order that they run."""
@@ -37,6 +39,7 @@ class _Prediction:
         self._in_doubt = {
             node.id
             for block in attention_blocks(graph)
+            if target.ask(facts.FUSES_ATTENTION)
             if attention_limits(graph, block, target) is None
             or (target.allows_fp16 and attention_type(graph, block) == "fp32")
             for node in block.nodes
@@ -90,7 +93,7 @@ class _Prediction:
             or not self._quantizers(nodes, conv)
             or (conv.op == "ConvTranspose" and any(n.op == "BatchNormalization" for n in nodes))
         )
-        splits |= is_depthwise and any(node.op == "Sigmoid" for node in nodes)
+        splits |= is_depthwise and any(node.op in _GATES for node in nodes)
         own, rest = (plain, nodes[len(plain) :]) if splits and not has_siblings else (nodes, [])
 
         quantizers = self._quantizers(own, conv) if expected.is_quantized else []
@@ -106,10 +109,11 @@ class _Prediction:
             else buffers.arranged(buffers.as_float(tensor), layout, dtype)
             for tensor in reads
         ]
+        in_place = own[-1].op != "Add" or not any(node.op in _GATES for node in own)
         outputs = [
-            buffers.narrow(tensor, quantizers[0])
+            buffers.narrow(tensor, quantizers[0], in_place)
             if quantizers
-            else Buffer(tensor, tensor, dtype, layout, is_classic=True, in_place=True)
+            else Buffer(tensor, tensor, dtype, layout, is_classic=True, in_place=in_place)
             for tensor in writes
         ]
         kinds = {"Conv": "CaskConvolution", "ConvTranspose": "CaskDeconvolutionV2"}
@@ -249,12 +253,8 @@ class _Prediction:
                     source, part, [*source.pending, first] if quantizers else [first], "CONCAT"
                 )
         for result in outputs:
-            is_alias = first.op != "Concat"
-            buffers.hold(
-                result._replace(name=inputs[0].name, in_place=inputs[0].in_place)
-                if is_alias
-                else result
-            )
+            alias = result._replace(name=inputs[0].name, in_place=is_view and inputs[0].in_place)
+            buffers.hold(result if first.op == "Concat" else alias)
 
     def _generated(self, group: Group) -> None:
         """Add a generated kernel, which fuses the DQs before it and the Qs after it."""

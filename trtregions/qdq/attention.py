@@ -16,6 +16,8 @@ def attention_obstacle(graph: Graph, block: Attention, target: Target) -> str | 
 
     It is None where a kernel fits, or where no source gives the limits.
     """
+    if not target.ask(facts.FUSES_ATTENTION):
+        return "target"
     kind, head = float_type_on(target, attention_type(graph, block)), block.head_size(graph)
     if kind in ("mixed", "fp32"):
         return kind
@@ -48,6 +50,8 @@ def fits_8_bits(graph: Graph, block: Attention, codes: Format, target: Target) -
 
     Return None where the kernel's limits or the block's sizes are unknown.
     """
+    if not target.ask(facts.FUSES_ATTENTION):
+        return False
     limits = target.ask(facts.kernels_for(codes.dtype).attention)
     head, lengths = block.head_size(graph), block.lengths(graph)
     if not limits or not head or (limits.max_length and None in lengths):

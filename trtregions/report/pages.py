@@ -291,7 +291,7 @@ def _time_figures(time: Time, latency: Latency | None) -> list[Figure]:
     if time.measured_ms is not None:
         figures.append((f"{time.measured_ms:.4g} ms", "in kernels", "measured"))
     if time.estimated_ms is not None:
-        label = f"for {time.gpu}, median error {time.error:.0%}"
+        label = f"for {time.gpu}, {wording.time_range(time)}"
         figures.append((f"~{time.estimated_ms:.3g} ms", label, "estimated"))
     return figures
 

@@ -27,6 +27,12 @@ TASK_FIGURES = {
     "masks": ("IoU", "position", ".3f"),
     "detections": ("Box F1", "object", ".3f"),
 }
+_ERROR_BASES = {
+    "recorded": "from real layers",
+    "predicted": "from predicted layers",
+    "stand-in": "with RTX standing in",
+    "ratio": "beside a measured engine",
+}
 VERDICTS = {
     "a": "A is better",
     "b": "B is better",
@@ -113,7 +119,13 @@ def total_time(time: Time) -> str:
         return f"{time.measured_ms:.4g} ms in kernels, measured" + (
             f"; {estimate}" if estimate else ""
         )
-    return f"{estimate} (median error {time.error:.0%})" if estimate else "unknown"
+    return f"{estimate} ({time_range(time)})" if estimate else "unknown"
+
+
+def time_range(time: Time) -> str:
+    """Format an estimate's range, with its error if that was measured on engines like this."""
+    error = "" if time.gaps else f"; median error {time.error:.0%} {_ERROR_BASES[time.error_basis]}"
+    return f"likely {time.low_ms:.3g} to {time.high_ms:.3g}{error}"
 
 
 def split(parts: Mapping[str, float]) -> str:

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+from trtregions.cost.anchor import anchor_to, on_anchor
 from trtregions.cost.ranking import Meter
 from trtregions.cost.records import Signals
 from trtregions.engine.layers import EngineInfo
+from trtregions.engine.measurements import given_measurement
 from trtregions.engine.options import BuildOptions
 from trtregions.engine.progress import Progress
 from trtregions.errors import BackendError, BuildError, UnfinishedBuildError
@@ -41,6 +43,7 @@ class Builds:
     ) -> None:
         self.options, self.target, self.left, self.made = options, target, budget, 0
         self._journal, self._say = journal, say
+        self._measured = given_measurement(options)
 
     def attempt(self, plan: Plan, what: str) -> Built | None:
         """Build a plan, or return None if the compiler rejects it."""
@@ -63,7 +66,11 @@ class Builds:
             raise outcome
         if outcome.evidence.unbuilt:
             graph = graph.with_input_shapes(outcome.input_shapes)
-        return Built(lowered, as_deployed(attribute(graph, outcome, self.target)))
+        engine = as_deployed(attribute(graph, outcome, self.target))
+        if self._measured and self.made == 1:  # It is the model that the user measured.
+            engine = on_anchor(engine, anchor_to(self._measured, engine))
+            self.target = engine.target
+        return Built(lowered, engine)
 
     def _outcome(self, graph: Graph, step: str) -> EngineInfo | BuildError:
         """Run the compiler. The first build has to succeed, and its failure is explained."""

@@ -7,6 +7,7 @@ from trtregions.accuracy.scores import Scores
 from trtregions.calibrate.cache import Cache, ranges_for, read_cache
 from trtregions.engine.deployment import target_for
 from trtregions.engine.input_shapes import largest_shapes, shape_ranges, sized
+from trtregions.engine.measurements import given_measurement
 from trtregions.errors import InputError
 from trtregions.files.inputs import PathLike
 from trtregions.graph.load import ModelLike
@@ -127,6 +128,8 @@ def _format_for(precision: str, request: Request, cache: PathLike | None) -> For
             "Scales come from data. Give --calib data.npz with 32 or more real samples, or "
             "--calib-cache with a cache that TensorRT wrote."
         )
+    if codes and request.max_builds < 2 and given_measurement(request.options):
+        raise InputError("A latency needs a build of the FP16 model. Raise --max-builds.")
     if request.measure.metric is not None and request.min_accuracy is None:
         raise InputError("--metric has a scale of its own, so give its floor with --min-accuracy.")
     return codes

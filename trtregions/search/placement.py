@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Mapping
 
-from trtregions.cost.estimate import FITTED
 from trtregions.cost.gains import Gains
 from trtregions.cost.totals import Costs
 from trtregions.findings.lookups import converters, homes
@@ -154,8 +153,9 @@ def _is_faster(a: Attribution, b: Attribution, share: float) -> bool:
 
     A saved launch counts for little at a larger batch, so alone it decides only small layers.
     """
-    first, second = (Costs.of(side).estimated_ms() for side in (a, b))
+    costs = Costs.of(a)
+    first, second = costs.estimated_ms(), Costs.of(b).estimated_ms()
     if first is None or second is None or first >= second:
         return False
-    launches = FITTED.launch_ms * (len(a.kernels) - len(b.kernels))
+    launches = costs.launch_ms * (len(a.kernels) - len(b.kernels))
     return share < _SLIGHT_SHARE or first - launches < second

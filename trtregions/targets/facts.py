@@ -13,7 +13,7 @@ RTX_CUDA_VERSION = 13000
 # The first release that needs at least this SM (NVIDIA/TensorRT issue 3826; release notes of 10.5).
 LEAST_SM = (((10, 0), 70), ((10, 5), 75))
 # The nearest target of TensorRT-RTX that has the same types.
-RTX_STAND_INS = {70: 80, 72: 80, 75: 80, 87: 86, 90: 89, 100: 120, 110: 120}
+RTX_STAND_INS = {70: 80, 72: 80, 75: 80, 87: 86, 90: 89, 100: 120, 103: 120, 110: 120}
 QUANTIZED_TYPES = frozenset({"int8", "uint8", "fp8", "int4", "fp4"})
 FIRST_SM = {"fp8": 89, "fp4": 100}
 FIRST_RELEASE = {"fp8": (9, 0), "int4": (10, 0), "fp4": (10, 8)}
@@ -49,6 +49,7 @@ _QUOTED = "Developer Guide, as quoted in NVIDIA/TensorRT issues 2981 and 4167"
 _NOTES = "third-party notes on the Fused Attention guide of TensorRT 11"
 _RESNET = "recordings of NVIDIA's QAT ResNet-18"
 _DETECTORS = "recordings of RT-DETR and YOLOv7"
+_YOLO = "third parties' layer lists of YOLOv8 and YOLO26"
 _ATTENTION_SMS = (75, 80, 86, 87, 89, 90, 120, 121)
 _FP8_SMS = (89, 90, 120, 121)
 
@@ -72,11 +73,18 @@ class AttentionLimits(NamedTuple):
         return f"head sizes {self.spell_heads()}{length}"
 
 
+FUSES_ATTENTION = (
+    Fact[bool]("There is a fused attention kernel without a plugin")
+    .known(False, _QUOTED, sms=(53, 60, 61, 62, 70, 72))
+    .known(False, "NVIDIA/TensorRT issue 3280", before=(8, 6))
+    .known(True, f"{_PROBES}; NVIDIA/TensorRT issue 3575", None)
+)
 FLOAT_ATTENTION = (
     Fact[AttentionLimits]("Fused attention in FP16 or BF16")
     .known(AttentionLimits(range(16, 257)), _PROBES, "rtx")
     .known(None, "none found", before=(10, 0))
-    .known(AttentionLimits(range(16, 257, 8)), _QUOTED, sms=_ATTENTION_SMS)
+    .known(AttentionLimits(range(16, 257, 8)), _QUOTED, sms=_ATTENTION_SMS, before=(10, 14))
+    .known(AttentionLimits(range(16, 257)), "release notes of 10.14", sms=_ATTENTION_SMS)
 )
 INT8_ATTENTION = (
     Fact[AttentionLimits]("Fused attention in INT8")
@@ -229,13 +237,15 @@ PRINCIPLES = {
     "A pair between a Conv and its Add or activation separates them.": _GUIDE,
     "An 8-bit Conv fuses with a Relu or Clip. With another activation, such as SiLU, it fuses only "
     "if it writes 8 bits.": _DETECTORS,
-    "A depthwise Conv does not fuse with a SiLU.": "NVIDIA/TensorRT issue 3205",
+    "A depthwise Conv does not fuse with a SiLU. HardSwish needs generated code too, and is taken "
+    "to be the same.": "NVIDIA/TensorRT issue 3205",
     "An 8-bit ConvTranspose does not fuse with a BatchNormalization.": "NVIDIA/TensorRT issue 3412",
     "A pair between a Pad and its Conv separates them.": "NVIDIA/TensorRT issue 2592",
     "An average pool or elementwise layer reads 8 bits only where it also writes them. An "
     "elementwise layer can quantize its float result.": f"{_GUIDE}; {_RESNET}; {_DETECTORS}",
     "Convolutions, pools and Qs write into a Concat's buffer. The result of a Resize is "
     "copied there.": _DETECTORS,
+    "So are the parts of a Split, and a sum that follows a Conv's SiLU.": _YOLO,
     "A Reformat stands between an FP16 Conv and the model's inputs and outputs, and between an "
     "8-bit Conv's FP16 result and a pool or generated kernel.": f"{_RESNET}; {_DETECTORS}",
     "Where FP16 is allowed, the float remainder runs in it, except that an 8-bit image Conv "

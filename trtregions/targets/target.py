@@ -51,6 +51,14 @@ class Scope(NamedTuple):
         )
 
 
+class Anchor(NamedTuple):
+    """A time that the user measured on the target, to which its estimates are scaled."""
+
+    scale: float  # that time, over our estimate of it
+    ms: float
+    source: str  # what was measured, in words
+
+
 class Target(NamedTuple):
     """The compiler, release and GPU that a model is built for."""
 
@@ -60,6 +68,7 @@ class Target(NamedTuple):
     gpu: Gpu | None = None  # where the user, the driver or a log names one
     allows_fp16: bool = False  # weak typing: the builder may run FP32 operators in FP16
     takes_zero_points: bool = False  # only a DLA does, on request
+    anchor: Anchor | None = None
 
     @property
     def likely_gpu(self) -> Gpu:

@@ -1,0 +1,145 @@
+"""Reads the measured latencies in ../shared, and gets the engine that a user would see for each."""
+
+import csv
+import dataclasses
+import functools
+import pickle
+import re
+import struct
+import subprocess
+import sys
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from benchmark_data import SHARED, WORK
+
+import trtregions
+from trtregions.cost.totals import Costs
+from trtregions.engine.kernels import kernels_of
+from trtregions.engine.layer_info import read_layer_info
+from trtregions.engine.profiles import with_profile
+from trtregions.targets.gpus import GPUS
+from trtregions.targets.target import Target
+
+PUBLISHED = SHARED / "published"
+
+
+class Row(NamedTuple):
+    """One measured engine, with the work that trtregions finds in it."""
+
+    name: str
+    publisher: str
+    source: str  # the document, at any commit
+    gpu: str
+    precision: str
+    family: str
+    ms: float  # its latency, or else the sum of its profile
+    basis: str  # where its kernels come from
+    works: list
+    kernel_ms: np.ndarray | None = None
+    has_latency: bool = True
+    fp16_works: list | None = None  # of the baseline that `compare` makes for an INT8 model
+
+
+def table(path):
+    with path.open() as rows:
+        return list(csv.DictReader(rows, delimiter="\t"))
+
+
+def recorded_rows():
+    """The engines whose real layers and profile were recorded."""
+    for row in table(SHARED / "measured/ENGINES.tsv"):
+        name, stem = row["engine"], SHARED / "recordings" / row["engine"]
+        info = with_profile(read_layer_info(f"{stem}.graph.json"), f"{stem}.profile.json")
+        kernels = kernels_of(info)
+        works = Costs(kernels, info.evidence, Target(gpu=GPUS[row["gpu"]])).works
+        times, latency = np.array([k.layer.ms for k in kernels]), float(row["latency_ms"] or 0)
+        labels = name, row["source"].split("/")[0], row["source"], row["gpu"], row["precision"], ""
+        yield Row(*labels, latency or times.sum(), "recorded", works, times, bool(latency))
+
+
+def published_rows(basis):
+    """The published latencies, each with the kernels that its ONNX file gives on this basis."""
+    backend = {"predicted": "predict", "stand-in": "auto"}[basis]
+    for row in table(PUBLISHED / "PUBLISHED.tsv"):
+        stem, shapes = row["graph"].removesuffix(".onnx"), row["shapes"].partition(":")[2]
+        # Plugins fuse what only later releases fuse by themselves.
+        release = "" if "Plugins" in row["note"] else row["release"]
+        works = _works(backend, stem, shapes, row["gpu"], release, row["precision"])
+        if works is None:
+            print(f"RTX cannot build {stem} at {shapes} in {row['precision']} for {row['gpu']}.")
+            continue
+        publisher, source = row["source"].split("/")[3], re.sub("blob/[^/]+/", "", row["source"])
+        labels = f"{stem} {shapes}", publisher, source, row["gpu"], row["precision"], row["family"]
+        yield Row(*labels, float(row["latency_ms"]), basis, works[0], fp16_works=works[1])
+
+
+def _stored(function):
+    """Keep a function's results in files, since all the builds take ten minutes."""
+
+    @functools.wraps(function)
+    def wrapper(*arguments):
+        path = WORK / "latencies" / ("-".join(arguments) + ".pickle")
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(pickle.dumps(function(*arguments)))
+        return pickle.loads(path.read_bytes())
+
+    return wrapper
+
+
+@_stored
+def _works(backend, stem, shapes, gpu, release, precision):
+    options = trtregions.BuildOptions(
+        backend=backend,
+        gpu=gpu,
+        release=release or None,
+        shapes={"input": tuple(map(int, shapes.split("x")))},
+        weights=False,
+    )
+    if precision == "int8":
+        model = _quantized(stem, precision, options)
+        try:
+            sides = trtregions.compare(model, source=options)._sides
+        except trtregions.BuildError:
+            return None
+        return list(map(_counted_works, sides))
+    model = PUBLISHED / "graphs" / f"{stem}.onnx"
+    if precision == "fp16" and release.startswith("11"):
+        model = _quantized(stem, precision, options)
+    elif precision == "fp16":
+        options = dataclasses.replace(options, fp16=True)
+    return _counted_works(trtregions.validate(model, options)._deployed), None
+
+
+def _counted_works(engine):
+    costs = Costs.of(engine)
+    return [work for work, ms in zip(costs.works, costs.estimates, strict=True) if ms]
+
+
+def _quantized(stem, precision, options):
+    """The graph with seeded weights and ranges, as `quantize` writes it.
+
+    One file serves all GPUs, as in the sources, which ran every layer in INT8 that could be.
+    """
+    folder = WORK / "published"
+    model, output = folder / f"{stem}.onnx", folder / f"{stem}.{precision}.onnx"
+    if output.exists():
+        return output
+    inflate = [sys.executable, SHARED / "zoo/inflate.py", folder, PUBLISHED / "graphs" / model.name]
+    if not model.exists():
+        subprocess.run(inflate, check=True, stdout=subprocess.DEVNULL)
+    cache = _calibration_cache(model) if precision == "int8" else None
+    options = dataclasses.replace(options, backend="predict", gpu="orin-agx", weights=True)
+    trtregions.quantize(model, output, options, precision=precision, calib_cache=cache)
+    return output
+
+
+def _calibration_cache(model):
+    graph, rng = onnx.load(model, load_external_data=False).graph, np.random.default_rng(0)
+    tensors = ["input", *(tensor for node in graph.node for tensor in node.output)]
+    lines = [f"{name}: {struct.pack('>f', rng.uniform(0.02, 0.06)).hex()}" for name in tensors]
+    path = model.with_suffix(".cache")
+    path.write_text("\n".join(["TRT-100300-EntropyCalibration2", *lines, ""]))
+    return path
