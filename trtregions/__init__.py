@@ -56,7 +56,7 @@ if TYPE_CHECKING:
         Tuning,
         Validation,
     )
-    from trtregions.search.records import Closeness, Effect, Exemption, KeptEdit, SkippedEdit
+    from trtregions.search.records import Closeness, Effect, Exemption, KeptEdit, Ship, SkippedEdit
 
 __all__ = [
     "AccuracyError",
@@ -99,6 +99,7 @@ __all__ = [
     "Score",
     "SearchOptions",
     "Sensitivity",
+    "Ship",
     "Signals",
     "SkippedEdit",
     "TaskAgreement",

@@ -15,7 +15,7 @@ from trtregions.qdq.formats import INT8
 from trtregions.results.quantization import quantization_result
 from trtregions.results.tuning import tuning_result
 from trtregions.results.types import Quantization, Tuning
-from trtregions.search.from_float import quantize_model
+from trtregions.search.from_float import Settings, quantize_model
 from trtregions.search.from_quantized import tune_model
 from trtregions.search.request import Request
 
@@ -38,9 +38,11 @@ def quantize(
     task: str = "auto",
     metric_on: str = "batch",
     ort_libraries: Sequence[PathLike] = (),
+    save_calib_cache: PathLike | None = None,
 ) -> Quantization:
     """Quantize a float model for the TensorRT that `build` describes, and confirm it by a build.
 
+    `precision="auto"` writes whichever format is fastest, FP16 included.
     With `calib`, the result is held to `min_accuracy` (0.99 by default), and its task's figure to
     `min_agreement`. Both are reported from samples that steered nothing.
     Progress is stored beside `output` until the run ends, so the same call resumes.
@@ -56,8 +58,8 @@ def quantize(
         measure=MeasureOptions(task, metric, metric_on, ort_libraries),
         progress=progress or silent,
     )
-    quantized = quantize_model(model, request, precision, calib_cache)
-    return quantization_result(quantized, precision, request.output)
+    settings = Settings(precision, calib_cache, save_calib_cache)
+    return quantization_result(quantize_model(model, request, settings), request.output)
 
 
 @workspace()

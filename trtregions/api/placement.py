@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from trtregions.cost.difference import on_one_gpu, require_one_model
+from trtregions.engine.deployment import for_baseline
 from trtregions.engine.input_shapes import sized
 from trtregions.engine.options import BuildOptions, Recording
 from trtregions.engine.progress import Progress
@@ -23,7 +24,8 @@ from trtregions.qdq.units import node_units, operator_counts, scheme
 from trtregions.results.comparison import comparison_of
 from trtregions.results.types import Comparison, QdqReport
 from trtregions.targets.gpus import gpu_named
-from trtregions.targets.target import Target, release_of
+from trtregions.targets.releases import release_for
+from trtregions.targets.target import Target
 
 if TYPE_CHECKING:
     from trtregions.accuracy.metric import Metric
@@ -45,7 +47,8 @@ def inspect_qdq(
     BuildOptions(
         sm=sm, gpu=gpu, release=release, deploy=deploy
     )  # checks that they are valid and agree
-    target = Target(deploy or "tensorrt", gpu_named(gpu).sm if gpu else sm, release_of(release))
+    sm = gpu_named(gpu).sm if gpu else sm
+    target = Target(deploy or "tensorrt", sm, None if deploy == "rtx" else release_for(sm, release))
     graph = flattened(load_graph(model))
     counts = operator_counts(graph)
     return QdqReport(
@@ -109,6 +112,8 @@ def compare(
         with options.operators():
             measured = accuracy_of_both(as_given, rival, data, float_model, options)
     unmeasured = dataclasses.replace(sources[1], latency=None, latency_file=None)  # It is A's.
+    if b is None and isinstance(unmeasured, BuildOptions):
+        unmeasured = for_baseline(unmeasured)
     sides = on_one_gpu(
         engines_for(first, sources[0], progress, second).deployed,
         engines_for(second, unmeasured, progress, first).deployed,

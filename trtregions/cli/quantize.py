@@ -16,7 +16,14 @@ from trtregions.qdq.formats import INT8, PRECISIONS
 @click.option(
     "--calib-cache", type=flags.PATH, help="Take ranges from a TensorRT calibration cache."
 )
-@click.option("--precision", type=click.Choice(PRECISIONS), default=INT8.name, show_default=True)
+@click.option("--save-calib-cache", type=flags.PATH, help="Also write a cache for the float model.")
+@click.option(
+    "--precision",
+    type=click.Choice(PRECISIONS),
+    default=INT8.name,
+    show_default=True,
+    help="auto writes the fastest that meets the floor, which may be FP16.",
+)
 @click.option(
     "--min-accuracy",
     type=float,
@@ -40,7 +47,9 @@ from trtregions.qdq.formats import INT8, PRECISIONS
 def command(model: str, **given: Any) -> None:
     """Turn a float model into an INT8, FP8 or FP16 one. After an interruption, run it again."""
     output.check_paths()
-    names = "calib calib_cache precision min_accuracy min_agreement keep max_builds"
+    names = (
+        "calib calib_cache save_calib_cache precision min_accuracy min_agreement keep max_builds"
+    )
     settings = flags.picked(given, *names.split())
     with output.progress() as progress:
         result = trtregions.quantize(

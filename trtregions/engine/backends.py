@@ -2,15 +2,16 @@
 
 import dataclasses
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from trtregions._version import __version__
-from trtregions.engine import cache, installed, logs, process, trtexec
+from trtregions.engine import cache, installed, logs, process, trtexec, trtexec_arguments
 from trtregions.engine import gpu as gpu_driver
 from trtregions.engine.builder_flags import STRONG
 from trtregions.engine.choice import builder_for, choose_job, fallback_notes
-from trtregions.engine.deployment import half_types
+from trtregions.engine.deployment import half_types, quantized_types
 from trtregions.engine.input_shapes import Range, optimal_shapes, require_shapes, shape_ranges
 from trtregions.engine.inspector import metadata_of, parse_metadata
 from trtregions.engine.job import Job
@@ -24,11 +25,10 @@ from trtregions.engine.timing_cache import timing_cache_for
 from trtregions.engine.workspace import workspace
 from trtregions.errors import BackendError, InputError
 from trtregions.files.inputs import PathLike
-from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.graph.staging import StagedModel
-from trtregions.graph.subgraphs import flattened
-from trtregions.qdq.pairs import format_of
+from trtregions.targets.releases import WITHOUT_DLA
+from trtregions.targets.target import release_of
 
 _Result = dict[str, Any]
 
@@ -64,8 +64,7 @@ def build_engine(
         cache.store(key, result)
 
     notes = [*staged.notes, *remarks]
-    if job.int8 and not job.quantized_types:
-        notes.append("--int8 has no effect on a model without Q/DQ.")
+    notes += _flag_notes(job, result)
     if gpu and not job.on_gpu and options.sm is None:
         notes.append(f"{installed.incompatibility('rtx', gpu)}, so it built without the GPU.")
     evidence = dataclasses.replace(
@@ -115,7 +114,8 @@ def compiler_identity(options: BuildOptions) -> object:
     gpu = gpu_driver.current_gpu()
     job = choose_job(options, gpu)
     libraries = [] if options.host else [*job.plugins, *job.dynamic_plugins]
-    plugins = [installed.file_state(Path(path)) for path in libraries]
+    libraries += filter(None, [trtexec_arguments.calibration_cache(job.extra_arguments)])
+    plugins = [installed.file_state(Path(path)) for path in libraries if Path(path).is_file()]
     if job.backend == "trtexec":
         found = trtexec.program(options)
         return options.host, found.path, found.version, found.gpu_name, plugins
@@ -128,17 +128,31 @@ def _build(staged: StagedModel, job: Job, options: BuildOptions, progress: Progr
         return trtexec.build(staged, job, options, progress)
     gpu, package, tactics = gpu_driver.current_gpu(), installed.package(job.backend), None
     if job.backend == "tensorrt" and gpu and package:
-        tactics = timing_cache_for(options, gpu.name, package.version)
+        size = gpu.multiprocessors if gpu.is_jetson else None
+        tactics = timing_cache_for(options, gpu.name, size, package.version)
     return process.run_build(staged, job, options.timeout, progress, tactics)
+
+
+def _flag_notes(job: Job, result: _Result) -> Iterator[str]:
+    """Yield what a user would not expect of the flags that were given."""
+    if not job.quantized_types and (job.int8 or job.best):
+        if "--int8" not in result.get("flags", ()):
+            yield "Without Q/DQ, only trtexec quantizes a model. Use --backend trtexec."
+        elif not trtexec_arguments.calibration_cache(job.extra_arguments):
+            yield "Without Q/DQ or --calib, trtexec made up the ranges. Only the times hold."
+    release = release_of(result["version"])
+    if release and any(word.startswith("--useDLACore") for word in job.extra_arguments):
+        if WITHOUT_DLA[0] <= release <= WITHOUT_DLA[1]:
+            yield "This release has no DLA. Those up to 10.7 have, and 11.4.1 on an AGX Orin."
+        elif job.quantized_types and release < WITHOUT_DLA[0]:
+            yield "This DLA takes no Q/DQ. `quantize --save-calib-cache` serves the float model."
 
 
 def _for_model(job: Job, graph: Graph, staged: StagedModel, ranges: dict[str, Range]) -> Job:
     """Return the job with the model's quantized types, half types and shape ranges."""
-    flat = flattened(graph)
-    stored = {format_of(flat, node).signed.dtype for node in flat.nodes if node.op in ops.QDQ}
     return dataclasses.replace(
         job,
-        quantized_types=sorted(stored),
+        quantized_types=quantized_types(graph),
         half_types=half_types(graph),
         ranges={
             staged.plain(name): [list(dims) for dims in given[:3]]

@@ -44,7 +44,7 @@ def builder_for(options: BuildOptions) -> Builder:
     """Return the GPU and the release with which these options would build."""
     device = gpu_driver.current_gpu()
     backend = backend_for(options, device)
-    here = Builder(device.sm, gpus.recognized(device.name), None) if device else None
+    here = Builder(device.sm, device.figures, None) if device else None
     here = here if here and not options.host else Builder(None, None, None)
     if backend == "trtexec":
         found = trtexec.program(options)

@@ -6,6 +6,7 @@ from trtregions.engine import choice
 from trtregions.engine import gpu as gpu_driver
 from trtregions.engine.layers import EngineInfo
 from trtregions.engine.options import BuildOptions, Recording
+from trtregions.engine.trtexec_arguments import CALIB_FLAG
 from trtregions.engine.workspace import workspace
 from trtregions.errors import InputError
 from trtregions.graph import ops
@@ -14,6 +15,7 @@ from trtregions.graph.subgraphs import flattened
 from trtregions.qdq.formats import NVFP4
 from trtregions.qdq.pairs import format_of
 from trtregions.targets import facts, gpus
+from trtregions.targets.releases import release_for
 from trtregions.targets.target import DEFAULT_SM, Target, release_of
 
 _ASYMMETRIC_DLA = "--uint8AsymmetricQuantizationDLA"
@@ -35,11 +37,13 @@ def target_for(options: BuildOptions, *graphs: Graph, will_have_qdq: bool = Fals
             f"Nothing is known about --sm {sm}. Choose from {', '.join(map(str, gpus.SMS))}."
         )
     # The release that really builds wins over the one to predict for.
-    target = Target(_compiler(options), sm, release_of(builder.version or options.release), gpu)
+    target = Target(_compiler(options), sm, release_of(builder.version), gpu)
     if target.compiler == "rtx" and options.release:
         raise InputError(
             "--release is for classic TensorRT. Leave it out, or add --deploy tensorrt."
         )
+    if target.compiler == "tensorrt" and not target.release:
+        target = target._replace(release=release_for(sm, options.release))
     if options.allows_other_types and target.release and not target.ask(facts.WEAK_TYPING):
         raise InputError(
             f"TensorRT {builder.version or options.release} takes every type from the model, so it "
@@ -120,6 +124,29 @@ def _with_usual_typing(target: Target, fp16: bool, graphs: tuple[Graph, ...]) ->
     can = target.compiler == "tensorrt" and (not target.release or target.ask(facts.WEAK_TYPING))
     is_usual = any(g.has_activation_qdq and not half_types(g) for g in map(flattened, graphs))
     return target._replace(allows_fp16=bool(can and (fp16 or is_usual)))
+
+
+def typed_for(graph: Graph, options: BuildOptions, target: Target) -> Target:
+    """Return the target for an edited model, which is built strongly typed once it has halves."""
+    is_strong = half_types(graph) and not options.allows_other_types
+    can_be_strong = is_strong and target.ask(facts.HALF_SCALES)
+    return target._replace(allows_fp16=False) if can_be_strong else target
+
+
+def for_baseline(options: BuildOptions) -> BuildOptions:
+    """Return the options for an FP16 baseline, which the builder must not quantize by itself."""
+    arguments = [word for word in options.trtexec_args if not word.startswith(CALIB_FLAG)]
+    fp16, is_weak = options.fp16 or options.best, options.allows_other_types
+    typed = False if is_weak and not fp16 else options.strongly_typed
+    return dataclasses.replace(
+        options, int8=False, best=False, fp16=fp16, strongly_typed=typed, trtexec_args=arguments
+    )
+
+
+def quantized_types(graph: Graph) -> list[str]:
+    """Return the types of a model's Q/DQ nodes, as TensorRT reads them."""
+    flat = flattened(graph)
+    return sorted({format_of(flat, node).signed.dtype for node in flat.nodes if node.op in ops.QDQ})
 
 
 def half_types(graph: Graph) -> list[str]:

@@ -5,9 +5,10 @@ import functools
 import sys
 from typing import NamedTuple
 
-from trtregions.targets.gpus import JETSON_SMS
+from trtregions.targets.gpus import JETSON_SMS, Gpu, jetson_with, recognized
 
-_COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
+# CUdevice_attribute: the compute capability's major and minor, the multiprocessors, and kHz
+_ATTRIBUTES = (75, 76, 16, 13)
 
 
 class Device(NamedTuple):
@@ -16,6 +17,15 @@ class Device(NamedTuple):
     name: str
     sm: int
     driver: int  # the newest CUDA that it serves, as 12040 for 12.4
+    multiprocessors: int = 0
+    ghz: float = 0
+
+    @property
+    def figures(self) -> Gpu | None:
+        """The listed GPU that this is."""
+        if self.is_jetson and self.multiprocessors:
+            return jetson_with(self.sm, self.multiprocessors, self.ghz)
+        return recognized(self.name)
 
     @property
     def cuda_version(self) -> str:
@@ -47,18 +57,19 @@ def current_gpu() -> Device | None:
     """Return the first visible CUDA device, or None if none answers."""
     if (cuda := _driver()) is None:
         return None
-    device, major, minor, driver = (ctypes.c_int() for _ in range(4))
+    device, driver, values = ctypes.c_int(), ctypes.c_int(), [ctypes.c_int() for _ in _ATTRIBUTES]
     name = ctypes.create_string_buffer(256)
     failed = (
         cuda.cuInit(0)
         or cuda.cuDeviceGet(ctypes.byref(device), 0)
         or cuda.cuDeviceGetName(name, len(name), device)
-        or cuda.cuDeviceGetAttribute(ctypes.byref(major), _COMPUTE_CAPABILITY_MAJOR, device)
-        or cuda.cuDeviceGetAttribute(ctypes.byref(minor), _COMPUTE_CAPABILITY_MINOR, device)
+        or any(
+            cuda.cuDeviceGetAttribute(ctypes.byref(value), attribute, device)
+            for value, attribute in zip(values, _ATTRIBUTES, strict=True)
+        )
         or cuda.cuDriverGetVersion(ctypes.byref(driver))
     )
-    return (
-        None
-        if failed
-        else Device(name.value.decode(), major.value * 10 + minor.value, driver.value)
-    )
+    if failed:
+        return None
+    major, minor, multiprocessors, khz = (value.value for value in values)
+    return Device(name.value.decode(), major * 10 + minor, driver.value, multiprocessors, khz / 1e6)

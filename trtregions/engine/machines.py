@@ -12,6 +12,7 @@ from trtregions.engine.progress import Progress
 from trtregions.engine.ssh import Host
 from trtregions.engine.workspace import no_room, workspace
 from trtregions.errors import BackendError
+from trtregions.text.phrases import natural_order
 
 
 class Machine(Protocol):
@@ -32,7 +33,7 @@ class Machine(Protocol):
         """Tell whether there is a file at `path`, which may lie outside the private folder."""
 
     def find(self, program: str, patterns: Sequence[str]) -> str | None:
-        """Return the program on PATH, else the last match of the first pattern that has any."""
+        """Return the program on PATH, else the newest match of the first pattern that has any."""
 
     def run(self, command: Sequence[str], timeout: float, progress: Progress) -> tuple[int, str]:
         """Run a command, and return its exit code (negative for a signal) and all its output."""
@@ -68,9 +69,10 @@ class Here:
         return Path(path).is_file()
 
     def find(self, program: str, patterns: Sequence[str]) -> str | None:
-        """Return the program on PATH, else the last match of the first pattern that has any."""
+        """Return the program on PATH, else the newest match of the first pattern that has any."""
         expand = os.path.expanduser
-        matches = (sorted(glob.glob(expand(pattern)), reverse=True) for pattern in patterns)  # noqa: PTH207
+        found = (glob.glob(expand(pattern)) for pattern in patterns)  # noqa: PTH207
+        matches = (sorted(own, key=natural_order, reverse=True) for own in found)
         candidates = [expand(program), *(match for own in matches for match in own)]
         return next(filter(None, map(shutil.which, candidates)), None)
 

@@ -19,6 +19,7 @@ from typing import IO
 from trtregions.engine.process import POLL_SECONDS, timed_out
 from trtregions.engine.progress import Progress
 from trtregions.errors import BackendError, InputError
+from trtregions.text.phrases import natural_order
 
 _LOOP = 'while IFS= read -r line; do eval "$line"; done'
 _SET_UP = (
@@ -94,7 +95,7 @@ class Host(contextlib.ExitStack):
         return not self._ask(f"test -f {_quote(path)}")[0]
 
     def find(self, program: str, patterns: Sequence[str]) -> str | None:
-        """Return the program on the host's PATH, else the last match of the first pattern with any.
+        """Return the program on the host's PATH, else the first matching pattern's newest.
 
         `patterns` are our own, and the shell expands them.
         """
@@ -102,7 +103,7 @@ class Host(contextlib.ExitStack):
         for pattern in (f'"$(command -v -- {named})"', *patterns):
             search = f'for f in {pattern}; do [ -f "$f" ] && [ -x "$f" ] && echo "$f"; done'
             if found := self._ask(search)[1].decode(errors="replace").splitlines():
-                return found[-1]
+                return max(found, key=natural_order)
         return None
 
     def run(self, command: Sequence[str], timeout: float, progress: Progress) -> tuple[int, str]:
@@ -115,8 +116,10 @@ class Host(contextlib.ExitStack):
         return (_SIGNALLED - code if code > _SIGNALLED else code), output.decode(errors="replace")
 
     def _connect(self) -> subprocess.Popen[bytes]:
-        # Without the keep-alive, a pulled cable would look like a slow build.
-        command = ["ssh", "-T", "-o", "ServerAliveInterval=15", "--", self.name]
+        # Without the keep-alive, a pulled cable would look like a slow build. ssh refuses our
+        # command beside one from the user's configuration.
+        settings = ["-o", "ServerAliveInterval=15", "-o", "RemoteCommand=none"]
+        command = ["ssh", "-T", *settings, "--", self.name]
         try:
             return subprocess.Popen(
                 [*command, f"sh -c {shlex.quote(_LOOP)}"],

@@ -43,7 +43,13 @@ class TimingCache:
                 write_file(self.path, content)
 
 
-def timing_cache_for(options: BuildOptions, gpu: str, version: str) -> TimingCache:
-    """Return the workspace's one timing cache for this GPU and release."""
+def timing_cache_for(
+    options: BuildOptions, gpu: str, jetson_size: int | None, version: str
+) -> TimingCache:
+    """Return the workspace's one timing cache for this GPU and release.
+
+    All Orins have one name, so a Jetson's number of multiprocessors tells them apart.
+    """
+    gpu += f" {jetson_size}SM" if jetson_size else ""
     with workspace() as shared:
         return shared.once(("timing", gpu, version), lambda: TimingCache(options, gpu, version))

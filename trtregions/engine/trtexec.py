@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from trtregions.engine import logs, process, profiles
 from trtregions.engine import trtexec_arguments as arguments
 from trtregions.engine.builder_flags import builder_flags
+from trtregions.engine.engine_files import engine_start
 from trtregions.engine.job import Job
 from trtregions.engine.machines import Machine, machine_for
 from trtregions.engine.options import BuildOptions
@@ -20,9 +21,10 @@ from trtregions.engine.progress import Progress
 from trtregions.engine.timing_cache import timing_cache_for
 from trtregions.engine.workspace import workspace
 from trtregions.errors import BackendError, BuildError, InputError, TrtRegionsError, listed
+from trtregions.files.inputs import read_text
 from trtregions.graph.constants import Extent
 from trtregions.graph.staging import StagedModel
-from trtregions.targets.gpus import Gpu
+from trtregions.targets.gpus import JETSON_SMS, Gpu
 from trtregions.targets.target import Release, release_of
 
 _LINUX_FOLDERS = (
@@ -117,9 +119,14 @@ def build(
     found, machine = program(options), machine_for(options.host)
     flags = builder_flags(job, arguments.abilities(found.version, found.release))
     extra = [arguments.in_plain_names(a, *staged.plain_names()) for a in job.extra_arguments]
+    if cache := arguments.calibration_cache(extra):
+        _send_calibration_cache(cache, staged, machine, progress)
+        extra = [word for word in extra if not word.startswith(arguments.CALIB_FLAG)]
+        extra.append(arguments.CALIB_FLAG + machine.path(arguments.CALIB_CACHE))
     job = dataclasses.replace(job, extra_arguments=extra)
     _send(staged, machine, progress)
-    tactics = timing_cache_for(options, found.gpu_name, found.version)
+    size = found.gpu.multiprocessors if found.gpu and found.sm in JETSON_SMS else None
+    tactics = timing_cache_for(options, found.gpu_name, size, found.version)
     if tactics.content:
         machine.put(arguments.TIMING_CACHE, len(tactics.content), [tactics.content], progress)
     command = [found.path, *arguments.to_build(job, flags, found.release, machine.path)]
@@ -137,8 +144,8 @@ def load(engine: str, job: Job, options: BuildOptions, progress: Progress) -> di
     With a host, an engine that is not here is taken to lie there.
     """
     found, machine, file = program(options), machine_for(options.host), Path(engine)
-    if options.host and file.is_file():
-        machine.put(arguments.ENGINE, file.stat().st_size, _chunks(file), progress)
+    if (start := engine_start(file) or 0) or (options.host and file.is_file()):
+        machine.put(arguments.ENGINE, file.stat().st_size - start, _chunks(file, start), progress)
         engine = machine.path(arguments.ENGINE)
     elif not machine.has(engine):
         raise InputError(f"The engine {engine} is neither here nor on {machine.name}.")
@@ -159,6 +166,19 @@ def _send(staged: StagedModel, machine: Machine, progress: Progress) -> None:
         machine.put(name, upload.size, upload.chunks, progress)
     placed.update(upload.placed)
     machine.put(arguments.MODEL, len(upload.model), [upload.model], progress)
+
+
+def _send_calibration_cache(
+    path: str, staged: StagedModel, machine: Machine, progress: Progress
+) -> None:
+    """Put a calibration cache into the private folder, with the staged model's tensor names."""
+    header, *lines = read_text(path, "calibration cache").splitlines() or [""]
+    entries = (line.rpartition(":") for line in lines)
+    own = [f"{staged.plain(name)}:{scale}" for name, _, scale in entries if staged.has(name)]
+    if not own:
+        raise InputError(f"{path} names none of the model's tensors. Give this model's cache.")
+    content = "\n".join([header, *own, ""]).encode()
+    machine.put(arguments.CALIB_CACHE, len(content), [content], progress)
 
 
 def _run(command: list[str], job: Job, options: BuildOptions, progress: Progress) -> dict[str, Any]:
@@ -214,8 +234,9 @@ def _unusable(output: str, machine: Machine) -> BackendError | None:
     return None
 
 
-def _chunks(file: Path) -> Iterator[bytes]:
+def _chunks(file: Path, start: int) -> Iterator[bytes]:
     with file.open("rb") as stream:
+        stream.seek(start)
         yield from iter(partial(stream.read, _CHUNK_BYTES), b"")
 
 

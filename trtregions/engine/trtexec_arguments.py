@@ -12,6 +12,7 @@ from trtregions.errors import InputError
 from trtregions.targets.target import Release
 
 MODEL, ENGINE, TIMING_CACHE = "model.onnx", "model.engine", "timing.cache"
+CALIB_FLAG, CALIB_CACHE = "--calib=", "calibration.cache"
 LAYERS, PROFILE, TIMES = "layers.json", "profile.json", "times.json"
 _OWN_FLAGS = (
     "onnx loadEngine minShapes optShapes maxShapes shapes fp16 bf16 int8 best stronglyTyped "
@@ -94,6 +95,11 @@ def in_plain_names(argument: str, nodes: Mapping[str, str], inputs: Mapping[str,
     return f"{flag}={','.join(entries)}"
 
 
+def calibration_cache(arguments: Sequence[str]) -> str | None:
+    """Return the file that --calib names among the user's arguments."""
+    return next((a.removeprefix(CALIB_FLAG) for a in arguments if a.startswith(CALIB_FLAG)), None)
+
+
 def _with_the_rest(
     ours: list[str], job: Job, release: Release, path: Locate, needs_context: bool
 ) -> list[str]:
@@ -118,10 +124,12 @@ def _with_the_rest(
 def _shapes(job: Job, index: int) -> str:
     if odd := [name for name in job.ranges if "," in name or "'" in name]:
         raise InputError(f"trtexec cannot name the input {odd[0]}. Use a * for its , or '.")
-    return ",".join(
-        f"'{name}':{'x'.join(map(str, three[index])) or 'scalar'}"
-        for name, three in job.ranges.items()
-    )
+    return ",".join(f"'{name}':{spelled_dims(three[index])}" for name, three in job.ranges.items())
+
+
+def spelled_dims(dims: Sequence[int]) -> str:
+    """Return a shape as trtexec takes it."""
+    return "x".join(map(str, dims)) or "scalar"
 
 
 def _split(item: str) -> tuple[str, str]:

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from trtregions.engine import gpu, installed
 from trtregions.engine.builder_flags import STRONG, Abilities, builder_flags
+from trtregions.engine.engine_files import engine_start
 from trtregions.engine.job import PROGRESS_MARK, Job
 from trtregions.engine.timer import cuda_runtime
 from trtregions.errors import BackendError, BuildError, InputError, TrtRegionsError, listed
@@ -46,7 +47,8 @@ def main(folder: str) -> None:
         result = {"version": trt.__version__}
         if "engine" in request:
             _load_plugins(trt, job, logger)
-            result |= _inspect(trt, job, logger, Path(request["engine"]).read_bytes())
+            file = Path(request["engine"])
+            result |= _inspect(trt, job, logger, file.read_bytes()[engine_start(file) :])
         finish(result)
     except TrtRegionsError as error:
         finish({"error": type(error).__name__, "message": str(error)})

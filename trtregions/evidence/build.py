@@ -126,6 +126,17 @@ def require_buildable(graph: Graph, target: Target) -> None:
         raise error
 
 
+def require_parsed(graph: Graph, target: Target) -> None:
+    """Raise a BuildError if the model has operators that are newer than the target's release.
+
+    A compiler that stands in would take them.
+    """
+    if too_new := tuple(found for found in _blocking(graph, target) if found.cause == "release"):
+        error = BuildError(f"TensorRT {target.release_name} would reject the model.")
+        error.findings = too_new
+        raise error
+
+
 def _predict(graph: Graph, options: BuildOptions, target: Target) -> EngineInfo:
     if options.time:
         raise InputError(f"The {options.backend} backend runs nothing, so it has no --time.")

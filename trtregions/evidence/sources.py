@@ -6,6 +6,7 @@ from typing import NamedTuple
 from trtregions.cost.anchor import anchor_to, on_anchor, own_anchor
 from trtregions.engine.backends import load_engine
 from trtregions.engine.deployment import recorded_target, target_for
+from trtregions.engine.engine_files import engine_start
 from trtregions.engine.input_shapes import (
     contradictions,
     optimal_shapes,
@@ -21,7 +22,6 @@ from trtregions.engine.progress import Progress, silent
 from trtregions.engine.workspace import workspace
 from trtregions.errors import InputError
 from trtregions.evidence.build import build
-from trtregions.files.inputs import first_bytes
 from trtregions.graph.model import Graph
 from trtregions.match.attribute import attribute
 from trtregions.match.attribution import Attribution
@@ -29,7 +29,7 @@ from trtregions.predict.deployed import as_deployed
 from trtregions.targets.target import Anchor
 
 Source = BuildOptions | Recording
-_ENGINE_STARTS, _ENGINE_SUFFIXES = (b"ptrt", b"ftrt"), (".engine", ".plan", ".trt")
+_ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 
 
 class Engines(NamedTuple):
@@ -83,7 +83,7 @@ def read_or_load(source: Recording, options: BuildOptions, progress: Progress) -
     """Read a layer-info file, or load a built engine and inspect it."""
     file = Path(source.layer_info)
     try:
-        if first_bytes(file, 4) not in _ENGINE_STARTS:
+        if engine_start(file) is None:
             return read_recording(source)
     except InputError:
         is_elsewhere = options.host and not file.exists()

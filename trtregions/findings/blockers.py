@@ -21,9 +21,10 @@ def standing_blockers(built: Attribution) -> list[Finding]:
     def stands(found: Finding) -> bool:
         if evidence.source == "predicted" or builds_anyway(found.code, found.cause):
             return True
-        if found.code == UNSUPPORTED:
-            return not set(found.nodes).isdisjoint(evidence.unbuilt)
         has_other_parser = evidence.compiler != target.compiler
+        if found.code == UNSUPPORTED:
+            is_too_new = found.cause == "release" and has_other_parser
+            return is_too_new or not set(found.nodes).isdisjoint(evidence.unbuilt)
         return found.code == "old-parser" and (has_other_parser or found.cause == "axis")
 
     found = [f for f in blocker_findings(built.graph, target) if f.severity != "note" and stands(f)]

@@ -38,7 +38,8 @@ def broken_fusions(attribution: Attribution) -> Iterator[Site]:
             continue
         if (graph.size(user.output) or 0) > (graph.size(maker.output) or math.inf):
             continue  # A gate, whose few values scale a larger tensor.
-        if before.layer.is_predicted and leaves_out(graph, anchor, user):
+        readers = destinations(graph, pair.source, ops.CAST | ops.QDQ)
+        if before.layer.is_predicted and leaves_out(graph, anchor, *readers):
             continue
         is_activated = any(n.op in ops.ACTIVATION for n in attribution.members(before))
         if before.layer.is_predicted and is_activated and user.op == "Add":

@@ -69,6 +69,18 @@ def fixes(
     yield from ([move] for move in others if move.is_possible)
 
 
+def sites_with_fixes(attribution: Attribution, lowered: Lowered) -> list[tuple[Site, list[Move]]]:
+    """Return every place where the placement costs speed, with the moves that may mend it."""
+    steps = Steps(lowered)
+    return [
+        (
+            site,
+            [m for m in check.fix(site, attribution, steps) if m.is_possible] if check.fix else [],
+        )
+        for check, site in _checked(attribution)
+    ]
+
+
 def _checked(attribution: Attribution) -> list[tuple[_Check, Site]]:
     sites: list[tuple[_Check, Site]] = []
     explained: set[int] = set()

@@ -45,12 +45,15 @@ def must_stay_float(attribution: Attribution, node: Node, narrow_type: str | Non
     )
 
 
-def leaves_out(graph: Graph, conv: Node, reader: Node) -> bool:
-    """Tell whether classic TensorRT keeps this activation out of the Conv, wherever pairs are."""
-    is_depthwise = conv.attrs.get("group", 1) > 1 and (graph.shape(conv.input(1)) or ())[1:2] == (
-        1,
-    )
-    return is_depthwise and reader.op in ops.ACTIVATION - ops.CONV_ACTIVATIONS
+def leaves_out(graph: Graph, conv: Node, *readers: Node) -> bool:
+    """Tell whether classic TensorRT keeps this activation out of the Conv, wherever pairs are.
+
+    Several readers are a gated activation that is written out, such as x * Clip(x + 3).
+    """
+    per_group = (graph.shape(conv.input(1)) or ())[1:2]
+    is_depthwise = conv.attrs.get("group", 1) > 1 and per_group == (1,)
+    is_generated = len(readers) > 1 or readers[0].op in ops.ACTIVATION - ops.CONV_ACTIVATIONS
+    return is_depthwise and is_generated
 
 
 def floats(tensors: Iterable[LayerTensor]) -> list[LayerTensor]:

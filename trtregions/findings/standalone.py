@@ -15,7 +15,7 @@ from trtregions.graph import dtypes, ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.subgraphs import BODY_INPUTS
-from trtregions.graph.walks import destinations, origin, ports_reading
+from trtregions.graph.walks import destinations, origin, pads_with_zeros, ports_reading
 from trtregions.match.attribution import Attribution
 from trtregions.plan.moves import Move
 from trtregions.plan.steps import Steps
@@ -87,7 +87,7 @@ def standalone_qdq(attribution: Attribution) -> Iterator[Site]:
                 if needed
                 else "Remove the pair: no Conv or MatMul reads it."
             )
-            if needed and maker.op == "Pad":
+            if needed and maker.op == "Pad" and _keeps_values(graph, maker):
                 fix = "Move the pair ahead of the Pad, which the Conv then takes in."
         yield Site(
             "standalone-qdq", cause, message, fix, [maker] if maker else [], qdq, removed([kernel])
@@ -98,6 +98,12 @@ def _is_float_boundary(graph: Graph, maker: Node, q: Node) -> bool:
     """Tell whether a Q's values come into its subgraph, or out of one."""
     is_captured = graph.scopes.get(maker.key) != graph.scopes.get(q.key)
     return is_captured or maker.key in graph.bodies or maker.op == BODY_INPUTS
+
+
+def _keeps_values(graph: Graph, node: Node) -> bool:
+    """Tell whether a pair may move ahead of a node. It would no longer clip a Pad's own value."""
+    has_fill = node.op == "Pad" and node.attrs.get("mode", "constant") == "constant"
+    return not has_fill or pads_with_zeros(graph, node)
 
 
 def _takes_8_bits(attribution: Attribution, node: Node) -> bool:
@@ -133,7 +139,7 @@ def move_ahead_of(node: Node, reason: str, steps: Steps) -> Iterator[Move]:
         for q in quantizers_of(graph, tensor, frozenset())
         for dq in dequantizers_of(graph, q)
     ]
-    if pairs and not pair_before(graph, node.input(0)):
+    if pairs and _keeps_values(graph, node) and not pair_before(graph, node.input(0)):
         lenders = [pair.dq for pair in pairs if node.op == "Pad"]  # Its result has all values.
         ahead = steps.quantize(node.input(0), [(node, 0)], lenders=lenders)
         # TensorRT carries a DQ across a layout operator, but a pool needs both pairs.

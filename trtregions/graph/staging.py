@@ -62,6 +62,9 @@ class StagedModel:
             self._tensors[tensor] = f"QT{len(self._tensors)}T"
         return self._tensors[tensor]
 
+    def has(self, tensor: str) -> bool:
+        return bool(tensor) and tensor in self._tensors
+
     def fingerprint(self) -> str:
         """Return a hash of the model for the build cache.
 

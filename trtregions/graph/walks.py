@@ -46,6 +46,12 @@ def parameter(graph: Graph, node: Node, position: int) -> Array | None:
     return graph.constants.value(tensor, limit=None)
 
 
+def pads_with_zeros(graph: Graph, pad: Node) -> bool:
+    """Tell whether a Pad adds only zeros, which a Conv's own padding can take over."""
+    fill = parameter(graph, pad, 2) if pad.input(2) else pad.attrs.get("value", 0)
+    return pad.attrs.get("mode", "constant") == "constant" and bool(fill == 0)
+
+
 def ports_reading(graph: Graph, tensor: str) -> list[Port]:
     """Return each node and input position that reads the values of `tensor`."""
     return [(n, i) for n in graph.users(tensor) for i, t in enumerate(n.inputs) if t == tensor]

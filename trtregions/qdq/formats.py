@@ -89,4 +89,5 @@ _ONLY_READ = (
 )
 BY_DTYPE = {known.dtype: known for known in (INT8, FP8, INT4, NVFP4, INT32, *_ONLY_READ)}
 WRITABLE = {known.name: known for known in (INT8, FP8)}
-PRECISIONS = (*WRITABLE, "fp16")
+FP16, AUTO = "fp16", "auto"
+PRECISIONS = (*WRITABLE, FP16, AUTO)

@@ -11,16 +11,22 @@ from trtregions.graph.node import Node
 from trtregions.graph.subgraphs import BODY_INPUTS
 from trtregions.qdq.pairs import pair_before, quantizers_of
 from trtregions.qdq.parsers import Blocker
-from trtregions.targets import facts
-from trtregions.targets.target import Target
+from trtregions.targets import facts, releases
+from trtregions.targets.target import Release, Target, spelled
 
 UNSUPPORTED = "unsupported-operator"
 _RTX = Target("rtx")
+_OPSET_WITH_CHANNEL_NORMS = 21
 
 
 def operator_blockers(graph: Graph, node: Node, target: Target) -> Iterator[Blocker]:
     """Yield a blocker if the target lacks this node's operator, or a kernel for it."""
     domain, named = graph.domain(node), f"{node.name} ({node.op})"
+    if not domain.removeprefix("ai.onnx") and (first := release_needed(graph, node, target)):
+        message = f"TensorRT {target.release_name} cannot parse {named}, which needs {first}."
+        fix = "Export with an older opset, which spells it out, or use a later release."
+        yield Blocker(UNSUPPORTED, node, message, fix, "release")
+        return
     if node.op in {*facts.PARSED_EXTRAS, BODY_INPUTS} or node.op.startswith("TRT_"):
         return
     if domain.startswith("com.microsoft"):
@@ -50,6 +56,17 @@ def operator_blockers(graph: Graph, node: Node, target: Target) -> Iterator[Bloc
             fix = "Export with opset 22 or lower, which writes attention as MatMul and Softmax."
         message = f"{named} has no fused kernel {why}, and the compiler will not split it up."
         yield Blocker(UNSUPPORTED, node, message, fix, "attention")
+
+
+def release_needed(graph: Graph, node: Node, target: Target) -> str | None:
+    """Return the first release that parses a node, if that is later than the target's."""
+    first: Release | None = releases.FIRST_PARSED.get(node.op)
+    if node.op == "GroupNormalization" and graph.opset >= _OPSET_WITH_CHANNEL_NORMS:
+        first = releases.GROUP_NORM_OF_OPSET_21
+    elif node.op == "GridSample" and len(graph.shape(node.input(0)) or ()) == 5:
+        first = releases.GRID_SAMPLE_IN_3D
+    is_older = target.compiler == "tensorrt" and first and target.release and target.release < first
+    return spelled(first) if first and is_older else None
 
 
 def attention_head(graph: Graph, node: Node) -> int | None:

@@ -66,12 +66,15 @@ class EditingTerminal(Screen):
     def _outcome(self, result: Tuning | Quantization) -> None:
         self._warnings([warning for warning in result.warnings if warning != result._too_few])
         self._line((words.outcome(result), "bold"))
-        self._evidence(result.evidence)
-        self._field("Deploys", wording.deployment(result.deployment, result.after.kernels))
-        for label, text in words.fields(result):
+        for label, text in words.answer(result):
             self._field(label, text)
         if result._too_few:  # It qualifies the figures, so it stands with them.
             self._field("Warning", (result._too_few, "yellow"))
+        self.gap()
+        self._evidence(result.evidence)
+        self._field("Deploys", wording.deployment(result.deployment, result.after.kernels))
+        for label, text in words.background(result):
+            self._field(label, text)
         columns = words.columns(result)
         self._table(["", *columns], wording.signal_rows(*columns.values()))
 

@@ -46,36 +46,41 @@ def outcome(result: Tuning | Quantization) -> str:
     return f"Wrote {result.output}{' in FP16' if name == 'FP16' else share}, after {builds}."
 
 
-def fields(result: Tuning | Quantization) -> list[tuple[str, str]]:
-    """Return what is known of time and accuracy, as labels and texts."""
-    if isinstance(result, Quantization):
-        return _quantization_fields(result)
-    found = [("Timing", _TIMINGS[result.fp16_verdict] if result.timed else _UNTIMED)]
-    if close := result.closeness:
+def answer(result: Tuning | Quantization) -> list[tuple[str, str]]:
+    """Return what a user ships on, as labels and texts: accuracy, time and the build command."""
+    found = []
+    if isinstance(result, Tuning) and (close := result.closeness):
         text = (
             f"{bounded(close.to_float_after, result.accuracy_low)}, from "
             f"{close.to_float_before:.4f} (limit {close.least_accuracy:.4f}), against "
             f"{reference(result.reference)} on {count(close.samples or 0, 'test sample')}"
         )
-        found += [
-            ("Accuracy", text),
-            *task_fields(result.task, result.min_agreement, result.task_before),
-        ]
-    return found
-
-
-def _quantization_fields(result: Quantization) -> list[tuple[str, str]]:
-    found = []
-    if result.accuracy is not None:
+        found += [("Accuracy", text), *_task_fields(result)[1:]]
+    elif isinstance(result, Quantization) and result.accuracy is not None:
         text = (
             f"{bounded(result.accuracy, result.accuracy_low)} against {result.model}, on "
             f"{count(result.samples or 0, 'test sample')} (floor {result.min_accuracy:g})"
         )
-        found += [("Accuracy", text), *task_fields(result.task, result.min_agreement)]
-    if result.reason:
-        found.append(("Time", result.reason))
+        found += [("Accuracy", text), *_task_fields(result)[1:]]
+    time = result.reason if isinstance(result, Quantization) else result.ship.reason
+    found += [("Time", time)] if time else []
+    if isinstance(result, Quantization) and result._was_chosen:
+        found.append(("Choice" if time else "Time", result.ship.reason))
+    return [*found, ("Build", result.ship.command)]
+
+
+def background(result: Tuning | Quantization) -> list[tuple[str, str]]:
+    """Return what the answer rests on, as labels and texts."""
+    found = _task_fields(result)[:1] if result.accuracy is not None else []
+    if isinstance(result, Tuning):
+        return [*found, ("Timing", _TIMINGS[result.fp16_verdict] if result.timed else _UNTIMED)]
     notes = result.estimate.notes if result.estimate and not result.timed else ()
     return found + [("Note", note) for note in notes]
+
+
+def _task_fields(result: Tuning | Quantization) -> list[tuple[str, str]]:
+    before = result.task_before if isinstance(result, Tuning) else None
+    return task_fields(result.task, result.min_agreement, before)
 
 
 def bounded(value: float, low: float | None, spec: str = ".4f") -> str:

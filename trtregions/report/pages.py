@@ -131,10 +131,9 @@ def _comparison(result: Comparison) -> Page:
 
 def _editing(result: Tuning | Quantization) -> Page:
     picture, columns = result._picture, editing_words.columns(result)
-    notes = [f"Deploys {wording.deployment(result.deployment, result.after.kernels)}."]
-    notes += [
-        f"{label}: {text}".removeprefix("Note: ") for label, text in editing_words.fields(result)
-    ]
+    fields = (*editing_words.answer(result), *editing_words.background(result))
+    notes = [f"{label}: {text}".removeprefix("Note: ") for label, text in fields]
+    notes.append(f"Deploys {wording.deployment(result.deployment, result.after.kernels)}.")
     labels = (
         ("Before", "After") if isinstance(result, Tuning) else ("FP16", result.precision.upper())
     )

@@ -1,56 +1,56 @@
 """Assembles the result of `quantize`."""
 
 import dataclasses
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from trtregions.cost.difference import Difference, difference
-from trtregions.cost.records import Signals
+from trtregions.cost.difference import difference
 from trtregions.cost.totals import Costs
-from trtregions.findings.checks import placement_sites
 from trtregions.findings.sites import group_sites
 from trtregions.graph import ops
 from trtregions.plan.plan import Reason
 from trtregions.qdq.formats import WRITABLE
 from trtregions.results.descriptions import describe_deployment
 from trtregions.results.search_picture import SearchPicture
+from trtregions.results.shipping import command_notes, speed_warnings, time_sentence
 from trtregions.results.tested import describe_test
 from trtregions.results.types import Quantization
 from trtregions.search.builds import Built
-from trtregions.search.context import Context
+from trtregions.search.decisions import remaining_sites
 from trtregions.search.from_float import Quantized
 from trtregions.search.history import Point
-from trtregions.search.records import Exemption
-from trtregions.targets import facts
+from trtregions.search.records import Exemption, Ship
 
 _UNEXPLAINED = Reason("build", "They have their pairs, and the build shows no 8-bit kernel.")
+_UNCHECKED = "Accuracy was not checked, and neither were overflows of FP16. Give --calib."
 _ONLY_FP16 = Reason("precision", "--precision fp16 quantizes nothing.")
 
 
-def quantization_result(quantized: Quantized, precision: str, output: Path) -> Quantization:
+def quantization_result(quantized: Quantized, output: Path) -> Quantization:
     """Compare the model that a search ended with to its FP16 version."""
-    _, best, _, _, context = quantized.outcome
+    finished, precision = quantized.finished, quantized.precision
+    best, context = finished.outcome.best, finished.outcome.context
     judge, history, engine, name = context.judge, context.history, best.engine, precision.upper()
     is_quantized, after = precision in WRITABLE, best.signals()
     found = difference(engine, quantized.fp16, (name, "FP16")) if quantized.fp16 else None
-    floor, tested = judge.min_accuracy if judge else None, describe_test(quantized.test, judge)
-    float_layers = _float_layers(best, _UNEXPLAINED if is_quantized else _ONLY_FP16)
+    floor, tested = judge.min_accuracy if judge else None, describe_test(finished.test, judge)
+    in_fp16 = Reason("not-faster", quantized.choice) if quantized.choice else _ONLY_FP16
+    float_layers = _float_layers(best, _UNEXPLAINED if is_quantized else in_fp16)
+    reason = time_sentence(found, name) if found else None
     fp32_nodes = ((best.plan.model.node(k).name, why) for k, why in best.plan.fp32_reasons.items())
     points = [Point.of("FP16", quantized.fp16, quantized.fp16_scores)] if quantized.fp16 else []
     points += [
         *history.points,
-        Point.of(name, engine, quantized.test.scores if quantized.test else None),
+        Point.of(name, engine, finished.test.scores if finished.test else None),
     ]
-    evidence = engine.engine.evidence
+    evidence, is_chosen = engine.engine.evidence, quantized.choice is not None
+    notes = (*evidence.notes, *history.notes, *command_notes(finished))
     return Quantization(
         model=best.plan.graph.label,
         output=str(output),
         precision=precision,
-        evidence=dataclasses.replace(
-            evidence, cached=False, notes=(*evidence.notes, *history.notes)
-        ),
+        evidence=dataclasses.replace(evidence, cached=False, notes=notes),
         deployment=describe_deployment(engine),
         timed=context.builds.options.time,
         builds=context.builds.made,
@@ -64,22 +64,26 @@ def quantization_result(quantized: Quantized, precision: str, output: Path) -> Q
         after=after,
         fp16=found.signals[1] if found else None if is_quantized else after,
         verdict=found.verdict.winner if found else None,
-        reason=_with_names(found.verdict.reason, name) if found else None,
+        reason=reason,
         estimate=found.estimate if found else None,
         edits=history.kept,
         skipped=history.skipped,
-        findings=group_sites(placement_sites(engine), Costs.of(engine)),
+        findings=group_sites(remaining_sites(finished.outcome), Costs.of(engine)),
         warnings=(
             *tested.warnings,
             *history.warnings,
-            *(_speed_warnings(after, found) if is_quantized else ()),
-            *_cautions(best, context),
+            *(speed_warnings(after, found) if is_quantized and not is_chosen else ()),
+            *([] if judge else [_UNCHECKED]),
             *filter(None, [tested.too_few]),
         ),
         accuracy_low=tested.low,
         task=tested.task,
         min_agreement=tested.min_agreement,
         samples_needed=tested.samples_needed,
+        ship=Ship(
+            precision, quantized.choice or reason or f"{name} was asked for.", finished.command
+        ),
+        _was_chosen=is_chosen,
         _too_few=tested.too_few,
         _picture=SearchPicture(quantized.fp16, engine, points, floor),
     )
@@ -99,32 +103,3 @@ def _by_reason(nodes: Iterable[tuple[str, Reason]]) -> list[Exemption]:
     for name, reason in nodes:
         groups[reason].append(name)
     return [Exemption(tuple(names), *reason) for reason, names in groups.items()]
-
-
-def _with_names(reason: str, name: str) -> str:
-    """Put the formats' names where the ranking speaks of A and B."""
-    for letter, label in (("A", name), ("B", "FP16")):
-        reason = re.sub(rf"(?<![\w-]){letter}(?![\w-])", label, reason)
-    return reason
-
-
-def _speed_warnings(after: Signals, found: Difference | None) -> list[str]:
-    if not after.low_precision_ops:
-        return ["No layer is in 8 bits, so the result is as fast as FP16 at best."]
-    if not found or found.verdict.winner == "a":
-        return []
-    if found.verdict.winner == "needs-timing":
-        return ["FP16 may be as fast here. Time both, and consider --precision fp16."]
-    return ["FP16 is as fast here. Consider --precision fp16."]
-
-
-def _cautions(built: Built, context: Context) -> list[str]:
-    found, target = [], context.builds.target
-    if not context.judge:
-        found.append("Accuracy was not checked, and neither were overflows of FP16. Give --calib.")
-    if built.plan.fp32_reasons and target.compiler == "tensorrt" and target.ask(facts.HALF_SCALES):
-        found.append(
-            "Some nodes have to stay in FP32. Build with --stronglyTyped: --fp16 and --best let "
-            "TensorRT narrow them."
-        )
-    return found

@@ -5,16 +5,24 @@ from pathlib import Path
 
 from trtregions.accuracy.scores import Scores
 from trtregions.cost import ranking
+from trtregions.cost.difference import difference
+from trtregions.engine.deployment import half_types
 from trtregions.graph import ops
+from trtregions.plan.half_precision import with_fp16
+from trtregions.plan.lower import outline
+from trtregions.predict.deployed import predicted
+from trtregions.qdq.pairs import commonest_format
 from trtregions.results.descriptions import describe_deployment
 from trtregions.results.search_picture import SearchPicture
+from trtregions.results.shipping import command_notes, time_sentence
 from trtregions.results.tasks import describe_task, task_warnings
 from trtregions.results.tested import describe_test
 from trtregions.results.types import Tuning
+from trtregions.search.builds import Built
 from trtregions.search.from_quantized import Tuned
 from trtregions.search.history import Point
 from trtregions.search.judge import Judge, is_worse
-from trtregions.search.records import Closeness
+from trtregions.search.records import Closeness, Ship
 from trtregions.text.phrases import listing
 
 _DAMAGED = 0.95
@@ -23,17 +31,22 @@ _UNCHECKED = "Accuracy was not checked. Give --calib, and --reference if you hav
 
 def tuning_result(tuned: Tuned, output: Path) -> Tuning:
     """Compare the model that a search ended with to the one that it was given."""
-    first, best, scores, fp16, context = tuned.outcome
+    finished, test = tuned.finished, tuned.finished.test
+    first, best, scores, fp16, context, _ = finished.outcome
     judge, history, source = context.judge, context.history, first.plan.model.source
-    before, after, notes = first.signals(), best.signals(), list(history.notes)
+    before, after, notes = (
+        first.signals(),
+        best.signals(),
+        [*history.notes, *command_notes(finished)],
+    )
     if not any(node.op in ops.QDQ for node in first.plan.model.flat_source.nodes):
         notes.append("The model has no Q/DQ to tune. `trtregions quantize` adds them.")
-    tested = describe_test(tuned.test, judge)
+    tested = describe_test(test, judge)
     closeness, task_before, warnings, points = None, None, [_UNCHECKED], []
-    if judge and scores and tuned.test and (old := tuned.test_before):
-        reference, new = judge.evaluator.reference, tuned.test.scores
+    if judge and scores and test and (old := tuned.test_before):
+        reference, new = judge.evaluator.reference, test.scores
         closeness = _closeness(replace(judge, before=old, start=new), tuned)
-        task_before = describe_task(reference, old, tuned.test.is_held_out)
+        task_before = describe_task(reference, old, test.is_held_out)
         warnings = [*tested.warnings, *_accuracy_warnings(judge, scores, old, new)]
         warnings += task_warnings(tested.task) if not judge.floor and not new.metric else []
         label = "Repaired" if tuned.was_repaired else "Before"
@@ -73,11 +86,30 @@ def tuning_result(tuned: Tuned, output: Path) -> Tuning:
         task=tested.task,
         min_agreement=tested.min_agreement,
         samples_needed=tested.samples_needed,
+        ship=Ship(*_against_fp16(best, fp16), finished.command),
         _too_few=tested.too_few,
         _picture=SearchPicture(
             first.engine, best.engine, points, judge.least_accuracy if judge else None
         ),
     )
+
+
+def _against_fp16(best: Built, fp16: Built | None) -> tuple[str, str]:
+    """Return the result's precision, and a sentence on its time. FP16 is predicted unless timed."""
+    graph, target = best.engine.graph, best.engine.target
+    if not best.plan.quantizers:
+        precision = next(iter(half_types(graph)), "fp32")
+        return precision, "The model has no Q/DQ, so there is nothing to compare with FP16."
+    precision = commonest_format(graph).name
+    if fp16:
+        rival = fp16.engine
+    else:
+        halved = outline(with_fp16(best.plan.only([]), best.plan.fp32_reasons)).graph
+        rival = replace(predicted(halved, target._replace(compiler="tensorrt")), target=target)
+    found = difference(best.engine, rival, (precision.upper(), "FP16"))
+    if found.verdict.basis == "counts" and not found.estimate:
+        return precision, "Only a timing can compare it with FP16. Give --time."
+    return precision, time_sentence(found, precision.upper())
 
 
 def _closeness(judge: Judge, tuned: Tuned) -> Closeness:

@@ -23,7 +23,7 @@ from trtregions.match.records import Mismatch, NodeFate, OperatorCoverage, Score
 from trtregions.qdq.records import OperatorCount, Unit
 from trtregions.regions.records import RegionInfo
 from trtregions.results.json_form import Result, plain
-from trtregions.search.records import Closeness, Exemption, KeptEdit, SkippedEdit
+from trtregions.search.records import Closeness, Exemption, KeptEdit, Ship, SkippedEdit
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -189,6 +189,7 @@ class Tuning(Result):
     task: TaskAgreement | None
     min_agreement: float | None
     samples_needed: int | None  # in all, where those given were too few to show a floor
+    ship: Ship
     _too_few: str | None = field(repr=False, compare=False)  # the warning that says so
     _picture: SearchPicture = field(repr=False, compare=False)
 
@@ -199,7 +200,7 @@ class Quantization(Result):
 
     model: str
     output: str
-    precision: str  # int8, fp8 or fp16
+    precision: str  # of the result, also where `auto` chose it
     evidence: Evidence
     deployment: Deployment
     timed: bool
@@ -218,12 +219,14 @@ class Quantization(Result):
     estimate: Estimate | None
     edits: Sequence[KeptEdit]
     skipped: Sequence[SkippedEdit]
-    findings: Sequence[Finding]  # that `validate` has on the result
+    findings: Sequence[Finding]  # on the result; those that the search settled are notes
     warnings: tuple[str, ...]  # what to read before the model is shipped
     accuracy_low: float | None  # the one-sided 95% bound on `accuracy`
     task: TaskAgreement | None
     min_agreement: float | None
     samples_needed: int | None  # in all, where those given were too few to show a floor
+    ship: Ship
+    _was_chosen: bool = field(repr=False, compare=False)  # its precision, by `auto`
     _too_few: str | None = field(repr=False, compare=False)  # the warning that says so
     _picture: SearchPicture = field(repr=False, compare=False)
 

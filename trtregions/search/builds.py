@@ -5,6 +5,7 @@ from typing import NamedTuple
 from trtregions.cost.anchor import anchor_to, on_anchor
 from trtregions.cost.ranking import Meter
 from trtregions.cost.records import Signals
+from trtregions.engine.deployment import for_baseline, typed_for
 from trtregions.engine.layers import EngineInfo
 from trtregions.engine.measurements import given_measurement
 from trtregions.engine.options import BuildOptions
@@ -26,6 +27,7 @@ class Built(NamedTuple):
 
     lowered: Lowered
     engine: Attribution
+    options: BuildOptions  # that it was built with
 
     @property
     def plan(self) -> Plan:
@@ -59,27 +61,31 @@ class Builds:
         self._say(step)
         lowered = lower(plan)
         graph, key = lowered.graph, lowered.model.fingerprint()
+        options = self.options if plan.quantizers else for_baseline(self.options)
+        target = typed_for(lowered.model, options, self.target)
         if (outcome := self._journal.recall(key)) is None:
-            outcome = self._outcome(lowered.model, step)
+            outcome = self._outcome(lowered.model, options, target, step)
             self._journal.record(key, outcome)
         if isinstance(outcome, BuildError):
             raise outcome
         if outcome.evidence.unbuilt:
             graph = graph.with_input_shapes(outcome.input_shapes)
-        engine = as_deployed(attribute(graph, outcome, self.target))
+        engine = as_deployed(attribute(graph, outcome, target))
         if self._measured and self.made == 1:  # It is the model that the user measured.
             engine = on_anchor(engine, anchor_to(self._measured, engine))
-            self.target = engine.target
-        return Built(lowered, engine)
+            self.target = self.target._replace(anchor=engine.target.anchor)
+        return Built(lowered, engine, options)
 
-    def _outcome(self, graph: Graph, step: str) -> EngineInfo | BuildError:
+    def _outcome(
+        self, graph: Graph, options: BuildOptions, target: Target, step: str
+    ) -> EngineInfo | BuildError:
         """Run the compiler. The first build has to succeed, and its failure is explained."""
         is_first = self.made == 1
         try:
             return evidence.build(
                 graph,
-                self.options,
-                self.target,
+                options,
+                target,
                 lambda _: self._say(step),
                 is_first,
                 around_plugins=True,

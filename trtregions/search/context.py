@@ -11,6 +11,7 @@ from trtregions.plan.lower import Lowered
 from trtregions.search.builds import Builds
 from trtregions.search.history import SearchHistory
 from trtregions.search.judge import Judge
+from trtregions.search.pruning import Pruner
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Context:
     protected: frozenset[str]  # the keys of what --keep names, and of what lies in a function
     history: SearchHistory
     say: Progress
+    pruner: Pruner | None = None  # None where someone else placed the pairs
 
     @property
     def evaluator(self) -> Evaluator | None:

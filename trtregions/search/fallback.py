@@ -84,6 +84,10 @@ def meet_floor(plan: Plan, evaluator: Evaluator, floor: Floor, context: Context)
         context.say("trying each layer")
         units = _ranked_units(plan, best.scores, evaluator, floor, context)
         best = _FallbackSearch(best, units, evaluator, floor, context).run()
+        if context.pruner and (lean := context.pruner.pruned(best.plan)) is not best.plan:
+            scores = evaluator.score(lean)
+            if floor.gap(scores) <= max(floor.gap(best.scores), 0):
+                best = best._replace(plan=lean, scores=scores)
     if missed := floor.missed(best.scores):
         raise AccuracyError(
             f"{missed.label} cannot be met: with every layer that may be edited in float, "
@@ -103,7 +107,7 @@ class _FallbackSearch:
         context: Context,
     ) -> None:
         self._start, self._units, self._evaluator = start, units, evaluator
-        self._floor, self._say = floor, context.say
+        self._floor, self._say, self._pruner = floor, context.say, context.pruner
         self._seen = [(start.floated, start.scores.accuracy)]
 
     def run(self) -> Fallback:
@@ -137,6 +141,8 @@ class _FallbackSearch:
                 high, high_gap, best = count, gap, trial
             else:
                 low, low_gap = count, gap
+                if self._pruner:  # Whatever meets the floor will have more in float than this.
+                    self._pruner.require_gain(trial.plan)
         return best or self._try(units)
 
     def _pruned(self, best: Fallback) -> Fallback:

@@ -7,8 +7,7 @@ from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.scores import Scores
 from trtregions.data.split import TEST_SHARE
 from trtregions.errors import AccuracyError
-from trtregions.plan.lift import lift
-from trtregions.plan.lower import Lowered
+from trtregions.plan.plan import Plan
 from trtregions.search.floor import Demand, Floor
 from trtregions.text.phrases import count, rounded_down
 
@@ -23,9 +22,9 @@ class FinalTest(NamedTuple):
     samples_needed: int | None = None  # in all, to show that floor
 
 
-def final_test(lowered: Lowered, evaluator: Evaluator, floor: Floor | None) -> FinalTest:
+def final_test(written: Plan, evaluator: Evaluator, floor: Floor | None) -> FinalTest:
     """Run the model as it will be written. Raise an AccuracyError if it clearly misses a floor."""
-    scores = evaluator.test(lift(lowered.model))
+    scores = evaluator.test(written)
     if not evaluator.split.test:
         return FinalTest(scores, is_held_out=False)
     demands, tests = floor.demands(scores) if floor else [], len(scores.by_part)

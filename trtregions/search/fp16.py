@@ -7,6 +7,7 @@ from trtregions.accuracy import faults
 from trtregions.accuracy.growth import at_largest_shapes
 from trtregions.accuracy.scores import Scores
 from trtregions.accuracy.simulator import Simulator
+from trtregions.engine.command import typing_flags
 from trtregions.engine.input_shapes import largest_shapes, shape_ranges
 from trtregions.errors import AccuracyError, InputError
 from trtregions.findings.attention import unfused_attention
@@ -56,6 +57,18 @@ def convert_float_model(
 
     half = _narrowed_by_halving(plan, dict(half.fp32_reasons), is_fine)
     return half, _meeting(floor, evaluator.score(half))
+
+
+def nodes_to_pin(built: Built, context: Context) -> list[str]:
+    """Return the nodes that must stay in FP32, if the build's flags let TensorRT narrow them."""
+    plan = built.plan
+    if "--fp16" not in typing_flags(built.lowered.model, built.options, built.engine.target):
+        return []
+    if not plan.fp32_reasons and not plan.float_types:
+        plan = _in_fp16(plan, (), context)
+    nodes = map(plan.model.node, plan.fp32_reasons)
+    written = built.lowered.graph.by_name
+    return [n.name for n in nodes if plan.graph.dtype(n.output) == "fp32" and n.name in written]
 
 
 def convert_remainder(base: Built, context: Context) -> Built:

@@ -10,7 +10,7 @@ from trtregions.accuracy.scores import Scores
 from trtregions.engine.deployment import target_for
 from trtregions.engine.input_shapes import sized
 from trtregions.errors import InputError
-from trtregions.evidence.build import require_buildable
+from trtregions.evidence.build import require_buildable, require_parsed
 from trtregions.graph.load import ModelLike, load_graph
 from trtregions.graph.save import check_destination
 from trtregions.plan.hidden_activations import restore_activations
@@ -18,19 +18,17 @@ from trtregions.plan.lift import lift
 from trtregions.plan.lower import lower
 from trtregions.plan.plan import Plan
 from trtregions.plan.repairs import REASONS, repair
-from trtregions.search.final_test import FinalTest
 from trtregions.search.floor import Floor
 from trtregions.search.judge import Judge
 from trtregions.search.request import Request
-from trtregions.search.search import Outcome, Start
-from trtregions.search.session import open_session
+from trtregions.search.search import Start, search
+from trtregions.search.session import Finished, open_session
 
 
 class Tuned(NamedTuple):
     """The outcome of a search from a quantized model, and what it took to get that to build."""
 
-    outcome: Outcome
-    test: FinalTest | None  # None without data
+    finished: Finished
     test_before: Scores | None  # of the user's model, on the same samples
     first_scores: Scores | None  # after the repairs
     was_repaired: bool
@@ -53,6 +51,7 @@ def tune_model(
         raise InputError(f"{floors[0]} needs a build of the restored model. Raise --max-builds.")
     kept = {node.key for node in request.kept_nodes(graph)}
     target = target_for(request.options, graph)
+    require_parsed(graph, target)
 
     with open_session(request, graph, target) as session:
         source = sized(graph, session.options)
@@ -75,12 +74,12 @@ def tune_model(
         # Nothing would show what an edit behind a plugin costs.
         unseen = evaluator.reference.reach.blocked if evaluator else frozenset()
         protected = kept | graph.inside_functions | unseen
-        outcome, test = session.run(start, session.context(judge, protected))
+        finished = session.finish(search(start, session.context(judge, protected)))
         overruled = [node.name for nodes in repairs.values() for node in nodes if node.key in kept]
-        similarity = judge.similarity(outcome.best.plan) if judge else None
+        similarity = judge.similarity(finished.outcome.best.plan) if judge else None
         label = float_model.label if float_model else None
         before = evaluator.test(given) if evaluator else None
-        return Tuned(outcome, test, before, scores, bool(repairs), overruled, label, similarity)
+        return Tuned(finished, before, scores, bool(repairs), overruled, label, similarity)
 
 
 def _judge_for(

@@ -44,6 +44,10 @@ class SearchHistory:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    def branch(self) -> "SearchHistory":
+        """Return a copy, for a search that may be given up."""
+        return SearchHistory(**{name: list(items) for name, items in vars(self).items()})
+
     def keep(self, kind: str, nodes: Iterable[Node], reason: str, purpose: str) -> None:
         """Record an edit that is not for speed."""
         names = tuple(dict.fromkeys(node.name for node in nodes))

@@ -5,13 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from trtregions.graph import dtypes, ops
 from trtregions.graph.attention import attention_blocks
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
-from trtregions.graph.walks import origin, parameter, ports_reading
+from trtregions.graph.walks import origin, pads_with_zeros, ports_reading
 from trtregions.plan.float_model import Edge, Quantizer
 from trtregions.plan.lift import same_values
 from trtregions.plan.lower import outline
@@ -78,11 +76,9 @@ class KernelEdges:
         """Return the edge to quantize for an operand. A pair would part a Pad from its Conv."""
         graph, tensor = self._graph, layer.input(position)
         pad = graph.producers.get(tensor)
-        if pad and pad.op == "Pad" and layer.op == "Conv" and graph.sole_user(tensor):
-            fill = parameter(graph, pad, 2) if pad.input(2) else np.zeros(())
-            is_zero = pad.attrs.get("mode", "constant") == "constant" and bool(fill == 0)
-            if is_zero and pad.key not in self._protected:
-                return Edge.of(pad, 0)
+        is_padded = pad and pad.op == "Pad" and layer.op == "Conv" and graph.sole_user(tensor)
+        if pad and is_padded and pads_with_zeros(graph, pad) and pad.key not in self._protected:
+            return Edge.of(pad, 0)
         return Edge.of(layer, position)
 
     def _links(self, groups: list[Group], operands: set[Edge], layers: set[int]) -> list[Edge]:

@@ -23,7 +23,7 @@ from trtregions.targets import facts
 from trtregions.targets.target import Target
 
 _SLIGHT_SHARE = 0.01  # of the multiply-adds
-_REASONS = {
+_TEXTS = {
     "protected": "--keep protects them.",
     "no-kernel": "The target has no fast 8-bit kernel for them.",
     "not-constant": "Their weights are computed, or they do not compute in float.",
@@ -32,6 +32,7 @@ _REASONS = {
     "attention": "They are attention that no fused 8-bit kernel is known to take.",
     "not-faster": "With the conversions around them, they are estimated to be no faster in 8 bits.",
 }
+REASONS = {cause: Reason(cause, text) for cause, text in _TEXTS.items()}
 
 
 class Placement:
@@ -57,29 +58,35 @@ class Placement:
     def plan(self) -> Plan:
         """Quantize every layer that can be, except the kinds that are estimated not to pay."""
         found = ((layer.key, self._why_not(layer)) for layer in self._layers)
-        best = self._placed({key: cause for key, cause in found if cause})
+        best = self._placed({key: REASONS[cause] for key, cause in found if cause})
         if self._target.compiler == "rtx":
             return best  # Only classic TensorRT's conversions can be predicted.
         lowered = outline(best)
         engine = predicted(lowered.graph, self._target)
         for layers, share in _doubtful_layers(engine):
-            causes = dict.fromkeys(map(lowered.source_key, layers), "not-faster")
-            trial = self._placed(causes | {key: r.cause for key, r in best.float_reasons.items()})
+            slow = dict.fromkeys(map(lowered.source_key, layers), REASONS["not-faster"])
+            trial = self._placed({**slow, **best.float_reasons})
             if len(trial.float_reasons) < len(self._layers):
                 other = predicted(outline(trial).graph, self._target)
                 if _is_faster(other, engine, share):
                     best, engine = trial, other
         return best
 
-    def _placed(self, causes: dict[str, str]) -> Plan:
+    def trimmed(self, plan: Plan) -> Plan:
+        """Take from a plan the pairs that served only the layers that it now leaves in float."""
+        wanted = self._placed(dict(plan.float_reasons))
+        orphans = {edge: None for edge in plan.quantizers if edge not in wanted.quantizers}
+        return plan.assign(orphans).explain(wanted.float_reasons) if orphans else plan
+
+    def _placed(self, causes: dict[str, Reason]) -> Plan:
         """Quantize the layers that have no cause to stay in float. Attention goes whole or not."""
         for block in self._blocks:
             keys = block.scores.key, block.context.key
             own = next((causes[key] for key in keys if key in causes), None)
-            if cause := own or (None if self._is_fused(block, causes) else "attention"):
+            if cause := own or (None if self._is_fused(block, causes) else REASONS["attention"]):
                 causes |= dict.fromkeys(keys, cause)
         plan = self._edges.around([layer for layer in self._layers if layer.key not in causes])
-        return plan.explain({key: Reason(cause, _REASONS[cause]) for key, cause in causes.items()})
+        return plan.explain(causes)
 
     def _why_not(self, layer: Node) -> str | None:
         graph, operands = self._graph, layer.inputs[:2]
@@ -110,7 +117,7 @@ class Placement:
         is_grouped = layer.attrs.get("group", 1) > 1
         return is_grouped and is_ragged and bool(self._target.ask(facts.PADS_GROUPS))
 
-    def _is_fused(self, block: Attention, causes: dict[str, str]) -> bool:
+    def _is_fused(self, block: Attention, causes: Container[str]) -> bool:
         """Tell whether a fused 8-bit kernel takes a block, also at its largest shapes."""
         graph = self._largest
         if not fits_8_bits(graph, block, self._codes, self._target):

@@ -49,6 +49,15 @@ class Closeness:
 
 
 @dataclass(frozen=True)
+class Ship:
+    """What to ship, why, and how to build it."""
+
+    precision: str  # of the written model
+    reason: str
+    command: str  # for a POSIX shell
+
+
+@dataclass(frozen=True)
 class Exemption:
     """Nodes that were left in a wider type, for one reason."""
 

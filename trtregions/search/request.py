@@ -19,7 +19,7 @@ from trtregions.files.outputs import check_output
 from trtregions.graph.load import ModelLike, load_graph
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
-from trtregions.graph.save import check_destination
+from trtregions.graph.save import check_destination, source_files
 from trtregions.graph.subgraphs import flattened
 
 
@@ -59,8 +59,16 @@ class Request:
         if given and self.calib is None:
             raise InputError(f"{given[0]} needs data to run the model on. Give --calib too.")
 
-    def load(self, model: ModelLike, others: Iterable[PathLike | None] = ()) -> Graph:
-        """Load the model to edit. The output may replace neither it, nor the data, nor `others`."""
+    def load(
+        self,
+        model: ModelLike,
+        others: Iterable[PathLike | None] = (),
+        second: PathLike | None = None,
+    ) -> Graph:
+        """Load the model to edit. The output may replace neither it, nor the data, nor `others`.
+
+        Nor may a `second` output.
+        """
         graph = load_graph(model)
         graph.require_weights()
         check_destination(self.output, graph)
@@ -68,7 +76,12 @@ class Request:
         named = (data.folder, data.preprocess) if isinstance(data, Images) else (data,)
         inputs = (*named, self.measure.metric, *self.measure.ort_libraries, *others)
         paths = [os.fspath(each) for each in inputs if isinstance(each, str | os.PathLike)]
-        check_output(self.output, [(script_parts(path) or [path])[0] for path in paths])
+        files = [(script_parts(path) or [path])[0] for path in paths]
+        check_output(self.output, [*files, self.options.latency_file])
+        if second is not None:
+            if Path(second).resolve() == self.output.resolve():
+                raise InputError(f"{second} is named for two outputs. Give each its own path.")
+            check_output(second, [*files, *source_files(graph)])
         return sized(graph, self.options)
 
     def kept_nodes(self, graph: Graph) -> list[Node]:

@@ -34,6 +34,7 @@ class Outcome(NamedTuple):
     scores: Scores | None  # of `best`
     fp16: Built | None  # the model without pairs, if it was timed at the end
     context: Context  # whose judge held the moves for speed
+    candidates: Candidates | None = None  # what became of each move; None where none was sought
 
 
 def search(start: Start, context: Context) -> Outcome:
@@ -66,4 +67,4 @@ def search(start: Start, context: Context) -> Outcome:
     fp16 = (
         builds.attempt(baseline_plan(first.lowered.model), "the FP16 model") if times_fp16 else None
     )
-    return Outcome(first, best, scores, fp16, context)
+    return Outcome(first, best, scores, fp16, context, candidates)

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 from trtregions.accuracy.evaluator import Evaluator, reference_for
 from trtregions.data.samples import Samples
 from trtregions.data.split import split
 from trtregions.engine.backends import compiler_identity
+from trtregions.engine.command import build_command
 from trtregions.engine.deployment import build_options_for
 from trtregions.engine.input_shapes import require_shapes, shape_ranges
 from trtregions.engine.options import BuildOptions
@@ -18,20 +20,32 @@ from trtregions.graph.constants import byte_size
 from trtregions.graph.model import Graph
 from trtregions.graph.save import data_path, save_model, source_files
 from trtregions.graph.spill import spilling_beside
+from trtregions.plan.half_precision import with_fp16
+from trtregions.plan.lift import lift
 from trtregions.plan.plan import Plan
 from trtregions.search.builds import Builds
 from trtregions.search.context import Context
 from trtregions.search.final_test import FinalTest, final_test
+from trtregions.search.fp16 import nodes_to_pin
 from trtregions.search.history import SearchHistory
 from trtregions.search.journal import Journal
 from trtregions.search.judge import Judge
 from trtregions.search.profile import with_data_shapes
 from trtregions.search.request import Request
-from trtregions.search.search import Outcome, Start, search
+from trtregions.search.search import Outcome
 from trtregions.targets.target import Target
 from trtregions.text.phrases import listing
 
 _LARGE_BYTES = 1 << 30
+
+
+class Finished(NamedTuple):
+    """A search whose result is written."""
+
+    outcome: Outcome
+    test: FinalTest | None  # None without data
+    command: str  # that builds the result
+    pinned: list[str]  # the nodes that the command keeps in FP32
 
 
 class Session:
@@ -39,7 +53,7 @@ class Session:
 
     def __init__(self, request: Request, graph: Graph, target: Target) -> None:
         self.request, self.graph, self.history = request, graph, SearchHistory()
-        self._samples = self._read_samples()
+        self.samples = self._read_samples()
         self.options = self._with_data_shapes()
         self.journal = self._open_journal(target)
         self.builds = Builds(
@@ -48,10 +62,10 @@ class Session:
 
     def evaluator(self, plan: Plan, reference: Graph | None) -> tuple[Evaluator | None, Plan]:
         """Run the reference on the data. The plan gets its weights where it has only codes."""
-        if self._samples is None:
+        if self.samples is None:
             return None, plan
         self.request.progress("running the float model")
-        samples, options = self._samples, self.request.measure
+        samples, options = self.samples, self.request.measure
         outputs, plan, notes = reference_for(plan, reference, samples, split(samples), options)
         self.history.notes += notes
         self.history.warnings += filter(None, [outputs.reach.warning])
@@ -62,24 +76,30 @@ class Session:
             self.builds, judge, frozenset(protected), self.history, self.request.progress
         )
 
-    def run(self, start: Start, context: Context) -> tuple[Outcome, FinalTest | None]:
-        """Search, test and write the result, and remove the stored state."""
-        outcome, test = search(start, context), None
+    def finish(self, outcome: Outcome, is_narrowed: bool = False) -> Finished:
+        """Test and write a search's result, and remove the stored state.
+
+        With `is_narrowed` the model is FP32 and the builder will run it in FP16, so the test does.
+        """
+        best, context, test = outcome.best, outcome.context, None
         if judge := context.judge:
             self.request.progress("running the test samples")
-            test = final_test(outcome.best.lowered, judge.evaluator, judge.floor)
-        save_model(outcome.best.lowered.model, self.request.output, self.graph)
+            written = lift(best.lowered.model)
+            tested = with_fp16(written, best.plan.fp32_reasons) if is_narrowed else written
+            test = final_test(tested, judge.evaluator, judge.floor)
+        model, output, notes = best.lowered.model, self.request.output, context.history.notes
+        pinned = nodes_to_pin(best, context)
+        command = build_command(output, model, best.options, best.engine.target, pinned)
+        save_model(model, output, self.graph)
         self.journal.close()
-        self.history.notes += self.journal.notes()
-        if unbuilt := outcome.best.engine.engine.evidence.unbuilt:
-            self.history.notes.append(
+        notes += self.journal.notes()
+        if unbuilt := best.engine.engine.evidence.unbuilt:
+            notes.append(
                 f"TensorRT-RTX cannot build {listing(unbuilt, 3)}, so it built the parts around."
             )
         if self.options.backend == "predict":
-            self.history.notes.append(
-                "No compiler has built the result. Check it with `trtregions validate`."
-            )
-        return outcome, test
+            notes.append("No compiler has built the result. Check it with `trtregions validate`.")
+        return Finished(outcome, test, command, pinned)
 
     def _read_samples(self) -> Samples | None:
         request = self.request
@@ -97,8 +117,8 @@ class Session:
     def _with_data_shapes(self) -> BuildOptions:
         """Give a dynamic input that no flag sizes the size of the data."""
         graph, options = self.graph, self.request.options
-        if self._samples is not None:
-            options, notes = with_data_shapes(options, graph, self._samples)
+        if self.samples is not None:
+            options, notes = with_data_shapes(options, graph, self.samples)
             self.history.notes += notes
         require_shapes(graph, shape_ranges(graph, options))
         return options

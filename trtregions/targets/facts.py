@@ -29,13 +29,13 @@ def _names(text: str) -> frozenset[str]:
 # Neither onnx-tensorrt's table of operators for 10.1 nor the parser of TensorRT-RTX 1.7 has these.
 NEVER_PARSED = _names(
     "AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im "
-    "Compress ConcatFromSequence DFT Det ImageDecoder MaxRoiPool MaxUnpool MelWeightMatrix "
+    "Compress ConcatFromSequence Det ImageDecoder MaxRoiPool MaxUnpool MelWeightMatrix "
     "Multinomial NegativeLogLikelihoodLoss Optional OptionalGetElement OptionalHasElement "
     "RegexFullMatch SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert "
     "SequenceLength SequenceMap SoftmaxCrossEntropyLoss SplitToSequence StringConcat "
     "StringNormalizer StringSplit TfIdfVectorizer Unique"
 )
-NOT_IN_RTX = _names("NonZero NonMaxSuppression RoiAlign DeformConv")
+NOT_IN_RTX = _names("NonZero NonMaxSuppression RoiAlign DeformConv DFT")
 # Operators of other makers that the parser of TensorRT-RTX 1.7 knows.
 PARSED_EXTRAS = _names(
     "SimplifiedLayerNormalization RotaryEmbedding GroupQueryAttention MultiHeadAttention "

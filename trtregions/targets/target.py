@@ -11,6 +11,7 @@ from trtregions.targets.gpus import Gpu, typical
 _T = TypeVar("_T")
 COMPILERS = ("tensorrt", "rtx")
 DEFAULT_SM = 89
+ANY_MINOR = 99
 Release = tuple[int, ...]
 
 
@@ -78,7 +79,7 @@ class Target(NamedTuple):
     @property
     def release_name(self) -> str | None:
         """The release as text, such as "10.3", or "10" where only the major one was given."""
-        return ".".join(map(str, self.release)).removesuffix(".99") if self.release else None
+        return spelled(self.release) if self.release else None
 
     def ask(self, fact: Fact[_T]) -> _T | None:
         """Return a fact's answer for this target, or None where no source gives one."""
@@ -88,4 +89,9 @@ class Target(NamedTuple):
 def release_of(version: str | None) -> Release | None:
     """Parse a version into (major, minor). A major release alone stands for its last minor one."""
     numbers = tuple(map(int, re.findall(r"[0-9]{1,4}", version or "")))
-    return (*numbers, 99)[:2] if numbers else None
+    return (*numbers, ANY_MINOR)[:2] if numbers else None
+
+
+def spelled(release: Release) -> str:
+    """Return a release as text, such as "10.3", or "10" where only the major one is known."""
+    return ".".join(map(str, release)).removesuffix(f".{ANY_MINOR}")

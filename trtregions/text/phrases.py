@@ -1,6 +1,7 @@
 """Words counts and lists for people to read."""
 
 import math
+import re
 from collections.abc import Sequence
 
 
@@ -13,6 +14,11 @@ def rounded_down(bound: float, spec: str) -> str:
     """Format a lower bound, with a `spec` such as .4f or .1%, so that it stays one."""
     steps = 10 ** (int(spec[1:-1]) + 2 * spec.endswith("%"))
     return f"{math.floor(bound * steps + 1e-6) / steps:{spec}}"
+
+
+def natural_order(text: str) -> list[str | int]:
+    """Return a sort key under which numbers count as numbers, so that 8.6 comes before 10.16."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]+)", text))]
 
 
 def listing(items: Sequence[str], most: int, separator: str = ", ") -> str:

@@ -1,0 +1,48 @@
+"""Says what to ship: the written model's time against FP16, and the command that builds it."""
+
+import re
+
+from trtregions.cost.difference import Difference
+from trtregions.cost.records import Signals
+from trtregions.search.session import Finished
+from trtregions.text.phrases import count
+
+_ADVICE = "--precision auto writes the faster one."
+
+
+def time_sentence(found: Difference, name: str) -> str:
+    """Return the verdict against FP16, with the formats' names where the ranking has A and B."""
+    reason = found.verdict.reason
+    for letter, label in (("A", name), ("B", "FP16")):
+        reason = re.sub(rf"(?<![\w-]){letter}(?![\w-])", label, reason)
+    return reason
+
+
+def speed_warnings(after: Signals, found: Difference | None) -> list[str]:
+    """Return a warning unless the quantized model is known to be faster than FP16."""
+    if not after.low_precision_ops:
+        return ["No layer is in 8 bits, so the result is as fast as FP16 at best."]
+    if not found or found.verdict.winner == "a":
+        return []
+    if found.verdict.winner == "same":
+        return [f"FP16 is as fast here. {_ADVICE}"]
+    if found.verdict.winner == "b":
+        how = "is estimated to be" if found.verdict.basis == "estimate" else "is"
+        return [f"FP16 {how} faster here. {_ADVICE}"]
+    if found.estimate and found.estimate.ratio > 1:
+        return [f"FP16 is likely faster here, though only a timing can tell. {_ADVICE}"]
+    return ["FP16 may be as fast here. Time both, and consider --precision fp16."]
+
+
+def command_notes(finished: Finished) -> list[str]:
+    """Return what a user has to know of the build command's flags."""
+    best, notes = finished.outcome.best, []
+    target = best.engine.target
+    if finished.pinned:
+        notes.append(
+            f"The command pins {count(len(finished.pinned), 'node')} to FP32, since --fp16 would "
+            "narrow them. The estimates take them as FP16."
+        )
+    if target.allows_fp16 and not target.release:
+        notes.append("The command is for TensorRT 8.6 to 10. For 11, give --release 11.")
+    return notes
