@@ -57,6 +57,7 @@ if TYPE_CHECKING:
         Validation,
     )
     from trtregions.search.records import Closeness, Effect, Exemption, KeptEdit, Ship, SkippedEdit
+    from trtregions.verify.records import EngineCheck
 
 __all__ = [
     "AccuracyError",
@@ -72,6 +73,7 @@ __all__ = [
     "Coverage",
     "Deployment",
     "Effect",
+    "EngineCheck",
     "EngineReport",
     "Estimate",
     "Evidence",
@@ -131,8 +133,8 @@ __all__ = [
 # The cheapest to import come first.
 _CLASS_HOMES = (
     "regions.options engine.options regions.records results.inspection engine.records qdq.records "
-    "match.records cost.records findings.records accuracy.records search.records results.types "
-    "data.images"
+    "match.records cost.records findings.records accuracy.records search.records verify.records "
+    "results.types data.images"
 )
 _FUNCTION_HOMES = (
     "api.regions api.engines api.validation api.placement api.pictures api.accuracy api.editing "

@@ -63,6 +63,7 @@ def sshd(tmp_path_factory):
     (folder / "known").write_text(f"[127.0.0.1]:{port} {(folder / 'host.pub').read_text()}")
     (folder / "client").write_text(
         f"Host stranger\nIdentityFile {folder}/host\nHost jetson\nIdentityFile {folder}/user\n"
+        "RemoteCommand tmux attach\n"  # as people set it, and ssh refuses beside a command
         f"Host *\nHostName 127.0.0.1\nPort {port}\nUser {getpass.getuser()}\nBatchMode yes\n"
         f"IdentitiesOnly yes\nUserKnownHostsFile {folder}/known\n"
     )

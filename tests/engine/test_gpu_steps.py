@@ -82,6 +82,12 @@ def test_a_flag_that_the_release_lacks_is_refused(version, asked):
         builder_flags(Job("tensorrt", 89, True, **asked), worker.abilities(release(version)))
 
 
+def test_int8_with_fp8_is_refused_under_weak_typing():
+    job = Job("trtexec", 89, True, fp16=True, quantized_types=["fp8", "int8"])
+    with pytest.raises(InputError, match="both INT8 and FP8"):
+        builder_flags(job, worker.abilities(release("10")))
+
+
 @pytest.mark.rtx
 def test_the_classic_build_path_through_polygraphy(monkeypatch, tmp_path):
     """RTX stands in for TensorRT 11, whose Python API it shares."""

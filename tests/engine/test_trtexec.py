@@ -15,6 +15,9 @@ from trtregions.engine import gpu as gpu_driver
 from trtregions.engine import installed, profiles
 from trtregions.engine import trtexec as backend
 from trtregions.engine.gpu import Device
+from trtregions.engine.machines import machine_for
+from trtregions.engine.timing_cache import timing_cache_for
+from trtregions.engine.workspace import workspace
 
 pytestmark = pytest.mark.rtx
 ADA = Device("NVIDIA GeForce RTX 4090", 89, 13000)
@@ -214,3 +217,52 @@ def test_latency_is_the_compute_time():
     assert profiles.latency_in(f"[\n{runs}]\n") == (2, 1, 3, 3)
     with pytest.raises(BackendError, match="cut off"):
         profiles.latency_in(f"[\n{runs}")
+
+
+def test_a_timing_decides_auto(trtexec, tmp_path):
+    data = {"x": np.random.default_rng(0).normal(size=(4, 32, 16, 16)).astype(np.float16)}
+    options = BuildOptions(trtexec=trtexec.path, time=True)
+    result = trtregions.quantize(
+        float_cnn(), tmp_path / "q.onnx", options, calib=data, precision="auto"
+    )
+    assert result.precision == "int8" and "measured at" in result.ship.reason
+    assert result.after.latency.median < result.fp16.latency.median
+
+
+@pytest.mark.parametrize("word", ["--useDLACore=0", "--precisionConstraints=obey"])
+def test_what_sets_precisions_selects_weak_typing(trtexec, word):
+    options = BuildOptions(trtexec=trtexec.path, trtexec_args=[word])
+    assert trtregions.validate(conv_chain(), options).evidence.flags == ("--fp16", "--int8")
+    with pytest.raises(InputError, match="needs weak typing"):
+        trtregions.validate(conv_chain(), dataclasses.replace(options, strongly_typed=True))
+
+
+def test_a_float_model_is_quantized_from_the_users_cache(anywhere, trtexec, save):
+    cache = save("TRT-100300-EntropyCalibration2\nx: 3c010204\nother: 3c010204\n", "c.cache")
+    options = dataclasses.replace(anywhere, int8=True, trtexec_args=[f"--calib={cache}"])
+    assert "--int8" in trtregions.validate(float_cnn(), options).evidence.flags
+    # The compiler sees the input under another name.
+    assert trtexec.calls[0]["cache"] == "TRT-100300-EntropyCalibration2\nQT1T: 3c010204\n"
+    best = trtregions.validate(float_cnn(), dataclasses.replace(anywhere, best=True)).evidence
+    assert "--int8" in best.flags and any("made up" in note for note in best.notes)
+
+
+def test_an_ultralytics_engine_loses_its_header(anywhere, save):
+    header = json.dumps({"task": "detect"}).encode()
+    engine = b"ftrt" + json.dumps({"Layers": [{"Name": "a", "LayerType": "Reformat"}]}).encode()
+    path = save(len(header).to_bytes(4, "little") + header + engine, "best.engine")
+    assert [k.name for k in trtregions.inspect_engine(path, build=anywhere).kernels] == ["a"]
+
+
+def test_the_newest_of_several_folders_is_taken(anywhere, tmp_path):
+    for version in ("8.6.1.6", "10.16.1.11", "10.3.0.30"):
+        (program := tmp_path / f"TensorRT-{version}").touch(0o755)
+    with workspace():
+        found = machine_for(anywhere.host).find("absent", [f"{program.parent}/TensorRT-*"])
+    assert found.endswith("10.16.1.11")
+
+
+def test_orins_of_two_sizes_keep_two_timing_caches():
+    with workspace():
+        paths = {timing_cache_for(BuildOptions(), "Orin", size, "10.3").path for size in (8, 16)}
+    assert len(paths) == 2

@@ -1,7 +1,9 @@
 """Poses as trtexec: it builds with TensorRT-RTX, and writes trtexec's formats with made-up times.
 
 Usage: trtexec.py FOLDER ARGUMENTS...    FOLDER has settings.json, and gets calls.jsonl.
-An "engine" for --loadEngine is b"ftrt" followed by layer info.
+An "engine" for --loadEngine is b"ftrt" followed by layer info. One that it saved runs in
+onnxruntime, where the setting "faulty_conv" spoils the result of the Conv of that number, unless
+that is a model output: so a fault of fusion behaves.
 """
 
 import json
@@ -16,11 +18,12 @@ EVERYWHERE = (
     "onnx loadEngine profilingVerbosity exportLayerInfo exportProfile exportTimes skipInference "
     "separateProfileRun noDataTransfers useCudaGraph useSpinWait timingCacheFile iterations warmUp "
     "duration builderOptimizationLevel minShapes optShapes maxShapes shapes staticPlugins device "
-    "dynamicPlugins useDLACore allowGPUFallback layerDeviceTypes loadInputs"
+    "dynamicPlugins useDLACore allowGPUFallback layerDeviceTypes loadInputs saveEngine exportOutput"
 )
+WEAK = "fp16 int8 fp8 best calib layerPrecisions layerOutputTypes precisionConstraints"
 FLAGS = {
-    8: f"{EVERYWHERE} fp16 int8 fp8 best layerPrecisions",
-    10: f"{EVERYWHERE} fp16 int8 fp8 best layerPrecisions bf16 stronglyTyped",
+    8: f"{EVERYWHERE} {WEAK}",
+    10: f"{EVERYWHERE} {WEAK} bf16 stronglyTyped",
     11: f"{EVERYWHERE} stronglyTyped noCudaGraph",
 }
 DEVICE = (
@@ -98,6 +101,9 @@ def made_up_ms(layer):
 
 def export(given, layers, major):
     Path(given["exportLayerInfo"]).write_text(json.dumps({"Layers": layers, "Bindings": []}))
+    if "saveEngine" in given:
+        saved = {"Layers": layers, "model": given["onnx"]}
+        Path(given["saveEngine"]).write_bytes(b"ftrt" + json.dumps(saved).encode())
     if "timingCacheFile" in given:
         with Path(given["timingCacheFile"]).open("a") as cache:
             cache.write("tactics;")
@@ -116,6 +122,34 @@ def export(given, layers, major):
         Path(given["exportTimes"]).write_text(f"[\n  {', '.join(rows)}]\n")
     print("&&&& PASSED TensorRT.trtexec", flush=True)
     os._exit(0)
+
+
+def infer(given, settings):
+    import numpy as np
+    import onnx
+
+    sys.path.insert(0, str(Path(__file__).parent))
+    import inference
+
+    model = onnx.load(json.loads(Path(given["loadEngine"]).read_bytes()[4:])["model"])
+    files, sizes = (
+        dict(re.findall(r"'([^']+)':([^,]+)", given["loadInputs"])),
+        shapes(given.get("shapes", "")),
+    )
+    feed = {}
+    for value in model.graph.input:
+        known = value.type.tensor_type
+        dims = sizes.get(value.name, [dim.dim_value for dim in known.shape.dim])
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(known.elem_type)
+        feed[value.name] = np.fromfile(files[value.name], dtype).reshape(dims)
+    if "faulty_conv" in settings:
+        tensor = [n for n in model.graph.node if n.op_type == "Conv"][
+            settings["faulty_conv"]
+        ].output[0]
+        if tensor not in [output.name for output in model.graph.output]:
+            like = inference.values_of(model, tensor, feed)
+            model = inference.with_fault(model, tensor, like, "noise")
+    Path(given["exportOutput"]).write_text(inference.exported(inference.run(model, [feed])[0]))
 
 
 def main(folder, words):
@@ -139,9 +173,13 @@ def main(folder, words):
     if not source.exists():
         fail(f"Error opening engine file: {source}", "Engine set up failed")
 
+    if "exportOutput" in given:
+        infer(given, settings)
+        return
     home, calls = Path(given["exportLayerInfo"]).parent, folder / "calls.jsonl"
     files = {file.name: file.stat().st_size for file in home.iterdir()}
     call = {"words": words, "folder": str(home), "mode": home.stat().st_mode, "files": files}
+    call["cache"] = Path(given["calib"]).read_text() if "calib" in given else None
     with calls.open("a") as log:
         log.write(json.dumps(call | {"pid": os.getpid()}) + "\n")
     if len(calls.read_text().splitlines()) == settings.get("hangs_at"):

@@ -50,7 +50,7 @@ class ReferenceOutputs:
             batch = samples[index]
             own = {name: batch[other] for name, other in inputs.items()}
             found = reference.run(own)
-            if any(_is_broken(array, array) for array in found.values()):
+            if any(is_broken(array, array) for array in found.values()):
                 raise NotFiniteError(reference, own)
             return {name: found[other] for name, other in outputs.items() if other in found}
 
@@ -90,7 +90,7 @@ class ReferenceOutputs:
 
         def run(index: int) -> Batch:
             found = simulator.run(self.samples[index], watcher and watcher(index))
-            if any(_is_broken(found[name], a) for name, a in self.expected(index).items()):
+            if any(is_broken(found[name], a) for name, a in self.expected(index).items()):
                 raise NotFiniteError(simulator, self.samples[index])
             return found
 
@@ -119,7 +119,7 @@ class ReferenceOutputs:
         return Case(self.expected(index), actual, batch, self.samples.rows(batch))
 
 
-def _is_broken(array: Array, expected: Array) -> bool:
+def is_broken(array: Array, expected: Array) -> bool:
     """Tell whether an output is not finite. A logit that both sides mask with -inf is sound."""
     if array.dtype.kind != "f" or (finite := np.isfinite(array)).all():
         return False

@@ -20,6 +20,7 @@ from trtregions.graph.subgraphs import BODY_INPUTS, own_inputs
 from trtregions.plan.plan import Plan
 
 Watcher = Callable[[str, Any], None]  # sees each tensor's values as they are written
+Rewriter = Callable[[str, Any], Any]  # gives the values that a tensor's readers get instead
 
 
 class Variant(NamedTuple):
@@ -45,9 +46,11 @@ class Simulator:
         """Return a simulator that rounds nothing: no quantizer works, and all floats are FP32."""
         return cls(plan.only([]), rounds_floats=False)
 
-    def run(self, batch: Batch, watch: Watcher | None = None) -> Batch:
+    def run(
+        self, batch: Batch, watch: Watcher | None = None, rewrite: Rewriter | None = None
+    ) -> Batch:
         """Return the outputs that hold numbers, and the inputs of what cannot run."""
-        run = self._start(batch, watch)
+        run = self._start(batch, watch, rewrite)
         run.execute(self._schedule.programs[None])
         return run.results(self._outputs)
 
@@ -120,8 +123,8 @@ class Simulator:
         start = min(map(schedule.position, nodes), default=len(schedule.programs[None]))
         return Variant(steps, outputs, start)
 
-    def _start(self, batch: Batch, watch: Watcher | None) -> _Run:
-        run = _Run(self._schedule, self._steps, {}, watch)
+    def _start(self, batch: Batch, watch: Watcher | None, rewrite: Rewriter | None = None) -> _Run:
+        run = _Run(self._schedule, self._steps, {}, watch, rewrite)
         run.write(list(self.plan.graph.inputs), [batch[name] for name in self.plan.graph.inputs])
         return run
 
@@ -163,7 +166,9 @@ class _Run:
         steps: Mapping[str, Step],
         values: dict[str, Any],
         watch: Watcher | None,
+        rewrite: Rewriter | None = None,
     ) -> None:
+        self._rewrite = rewrite
         self._schedule, self._steps, self.values, self._watch = schedule, steps, values, watch
         self._converted: dict[str, dict[object, Any]] = defaultdict(dict)
 
@@ -184,7 +189,7 @@ class _Run:
 
     def write(self, tensors: Sequence[str], arrays: Sequence[Any]) -> None:
         for tensor, array in zip(tensors, arrays, strict=False):
-            self.values[tensor] = array
+            self.values[tensor] = self._rewrite(tensor, array) if self._rewrite else array
             self._converted.pop(tensor, None)
             if self._watch and tensor:
                 self._watch(tensor, array)

@@ -1,6 +1,8 @@
 """Offers `accuracy`: the loss against the float model, and the pairs that cause it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from trtregions.accuracy.metric import Metric
 from trtregions.accuracy.options import MeasureOptions
@@ -9,12 +11,16 @@ from trtregions.data.sources import Data
 from trtregions.engine.deployment import target_for
 from trtregions.engine.options import BuildOptions, Shapes
 from trtregions.engine.progress import Progress, silent
+from trtregions.engine.workspace import workspace
 from trtregions.files.inputs import PathLike
 from trtregions.graph.load import ModelLike, load_graph
+from trtregions.graph.save import check_destination
 from trtregions.results.accuracy import accuracy_report
 from trtregions.results.types import AccuracyReport
+from trtregions.verify.check import EngineRequest
 
 
+@workspace()
 def measure_accuracy(
     model: ModelLike,
     data: Data,
@@ -28,15 +34,28 @@ def measure_accuracy(
     task: str = "auto",
     metric_on: str = "batch",
     ort_libraries: Sequence[PathLike] = (),
+    engine_outputs: PathLike | None = None,
+    on_engine: bool = False,
+    save_debug_model: PathLike | None = None,
+    build: BuildOptions | None = None,
 ) -> AccuracyReport:
     """Run `model` on the CPU against `reference`, and rank its pairs by the loss that each causes.
 
     Without `reference` it is `model` with no Q/DQ. `gpu` or `sm` is for the estimates of time,
     and `shapes` for those and for the size of images.
+
+    With `engine_outputs` or `on_engine`, a real engine is judged instead. `build` says how that
+    engine is built, and so which kernels it has.
     """
     options = MeasureOptions(task, metric, metric_on, ort_libraries)
-    graph = load_with_shapes(model, shapes)
+    build = build or BuildOptions()
+    build = replace(build, gpu=gpu or build.gpu, sm=sm or build.sm, shapes=shapes or build.shapes)
+    request = EngineRequest(engine_outputs, on_engine, save_debug_model, build)
+    graph = load_with_shapes(model, build.shapes)
     original = None if reference is None else load_graph(reference)
-    target = target_for(BuildOptions(backend="predict", gpu=gpu, sm=sm), graph)
+    target = target_for(BuildOptions(backend="predict", gpu=build.gpu, sm=build.sm), graph)
+    if save_debug_model is not None:
+        for source in filter(None, (graph, original)):
+            check_destination(Path(save_debug_model), source)
     with options.operators():
-        return accuracy_report(graph, data, original, options, target, progress or silent)
+        return accuracy_report(graph, data, original, options, target, progress or silent, request)

@@ -7,6 +7,8 @@ import click
 import trtregions
 from trtregions.cli import flags, output
 
+_ABOUT_THE_ENGINE = ("engine_outputs", "on_engine", "save_debug_model")
+
 
 @click.command("accuracy")
 @click.argument("model", type=flags.PATH)
@@ -21,9 +23,16 @@ from trtregions.cli import flags, output
     "tenth of the objects is lost.",
 )
 @flags.fail_on
-@flags.shape
-@flags.gpu
-@flags.sm
+@click.option(
+    "--engine-outputs",
+    type=flags.PATH,
+    help="Judge what an engine computed for the data, as Polygraphy or trtexec saved it.",
+)
+@click.option("--on-engine", is_flag=True, help="Build and run the engine, here or on --host.")
+@click.option(
+    "--save-debug-model", type=flags.PATH, help="Write the model with an output after each kernel."
+)
+@flags.engine_build
 @flags.json_output
 @flags.html_output
 @flags.verbose
@@ -31,8 +40,8 @@ from trtregions.cli import flags, output
 def command(model: str, **given: Any) -> None:
     """Measure the loss against the float model, and find the pairs that cause it."""
     output.check_paths()
-    settings = flags.picked(given, "data", "reference", "gpu", "sm")
-    settings["shapes"] = flags.sizes(given)
+    settings = flags.picked(given, "data", "reference", *_ABOUT_THE_ENGINE)
+    settings["build"] = flags.build_options(given)
     with output.progress() as progress:
         result = trtregions.measure_accuracy(model, progress=progress, **settings)
     floor = given["fail_under"]

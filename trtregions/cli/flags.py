@@ -141,7 +141,7 @@ plugins = _together(
 timeout = click.option(
     "--timeout", type=float, default=3600, show_default=True, help="Seconds a build may take."
 )
-build = _together(
+engine_build = _together(
     click.option(
         "--backend",
         type=click.Choice(BACKENDS),
@@ -158,17 +158,6 @@ build = _together(
     _shape_flag("--min-shapes", text="Smallest sizes of the optimization profile."),
     _shape_flag("--opt-shapes", text="Sizes to optimize for."),
     _shape_flag("--max-shapes", text="Largest sizes of the optimization profile."),
-    click.option("--time", is_flag=True, help="Measure kernel times and latency. Needs a GPU."),
-    click.option(
-        "--latency",
-        type=float,
-        metavar="MS",
-        help="What the model takes on your GPU; estimates are scaled to it. For compare it is A's, "
-        "and for quantize the FP16 engine's.",
-    ),
-    click.option(
-        "--latency-file", type=PATH, help="The same, from trtexec's log or exported JSON."
-    ),
     click.option("--fp16", is_flag=True, help="Allow FP16 (TensorRT 8.6 and 10)."),
     click.option("--int8", is_flag=True, help="Allow INT8 (TensorRT 8.6 and 10)."),
     click.option("--bf16", is_flag=True, help="Allow BF16 (TensorRT 10)."),
@@ -181,9 +170,23 @@ build = _together(
     plugins,
     click.option("--timing-cache", type=PATH, help="Tactic timing cache to read and update."),
     click.option("--optimization-level", type=click.IntRange(0, 5), default=3, show_default=True),
-    click.option("--no-weights", is_flag=True, help="Build with stand-in weights and real scales."),
     click.option("--no-cache", is_flag=True, help="Build even if the layers are cached."),
     timeout,
+)
+build = _together(
+    engine_build,
+    click.option("--time", is_flag=True, help="Measure kernel times and latency. Needs a GPU."),
+    click.option(
+        "--latency",
+        type=float,
+        metavar="MS",
+        help="What the model takes on your GPU; estimates are scaled to it. For compare it is A's, "
+        "and for quantize the FP16 engine's.",
+    ),
+    click.option(
+        "--latency-file", type=PATH, help="The same, from trtexec's log or exported JSON."
+    ),
+    click.option("--no-weights", is_flag=True, help="Build with stand-in weights and real scales."),
 )
 recording = _together(
     click.option(

@@ -26,9 +26,9 @@ STANDARD_OUTPUT = "-"
 _MODELS = "model model_option models a b reference"
 _INPUTS = (
     f"{_MODELS} regions layer_info profile layer_info_a layer_info_b profile_a profile_b calib "
-    "calib_cache data metric config preprocess ort_libraries"
+    "calib_cache data metric config preprocess ort_libraries engine_outputs latency_file"
 )
-_OUTPUTS = "json_path html csv save_layer_info output"
+_OUTPUTS = "json_path html csv save_layer_info save_calib_cache save_debug_model output"
 
 
 def check_paths() -> None:
@@ -43,6 +43,7 @@ def check_paths() -> None:
     outputs = [p for p in _paths(map(params.get, _OUTPUTS.split())) if p != STANDARD_OUTPUT]
     files = [path for path in outputs if not is_stream(path)]
     model = params.get("output") if context.command.name != "draw" else None
+    model = model or params.get("save_debug_model")
     if model in files:
         files += [f"{model}.data", f"{model}.tune-state.json"]
     if len({os.path.realpath(path) for path in files}) < len(files):

@@ -2,7 +2,7 @@
 
 from trtregions.cost.fitted import FITTED, Terms
 from trtregions.cost.work import Work
-from trtregions.targets.architectures import INTEGER_TYPES
+from trtregions.graph import dtypes
 from trtregions.targets.gpus import Gpu
 
 _PADDED_CHANNELS = {"int8": 32, "fp8": 32, "fp16": 8, "bf16": 8, "fp32": 4}
@@ -28,14 +28,14 @@ def terms(work: Work, gpu: Gpu) -> Terms | None:
     # The more of the L2 cache that its tensors fill, the more of them it has evicted. Weights are
     # read once in each inference, so they always come from memory.
     missed = work.bytes * min(1, work.bytes / (gpu.l2_mb * 2**20)) + work.weight_bytes
-    is_int8_convolution = work.kind == "convolution" and work.precision in INTEGER_TYPES
+    is_8_bit_convolution = work.kind == "convolution" and work.precision in dtypes.LOW_PRECISION
     return Terms(
         launches=1,
         jetson_launches=(gpu.sm in _SLOW_LAUNCH_SMS) / gpu.ghz,
         arithmetic=_arithmetic_ms(work, gpu),
         cache=work.bytes / (_CACHE_BYTES_PER_CLOCK * gpu.multiprocessors * gpu.ghz * 1e6),
         memory=missed / gpu.gb_per_s / 1e6,
-        soc_int8_convolutions=is_int8_convolution and gpu.sm in _BLACKWELL_SOC_SMS,
+        soc_8_bit_convolutions=is_8_bit_convolution and gpu.sm in _BLACKWELL_SOC_SMS,
     )
 
 

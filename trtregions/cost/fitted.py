@@ -12,7 +12,7 @@ class Terms(NamedTuple):
     arithmetic: float  # in ms at the sustained peak
     cache: float  # in ms at 32 bytes for each multiprocessor and clock
     memory: float  # in ms at the full bandwidth
-    soc_int8_convolutions: float  # Thor and GB10 lose a fixed time on each
+    soc_8_bit_convolutions: float  # Thor and GB10 lose a fixed time on each
 
 
 class Error(NamedTuple):
@@ -40,7 +40,7 @@ FITTED = Fit(
         arithmetic=1.16,
         cache=2.45,
         memory=0.96,
-        soc_int8_convolutions=0.0086,
+        soc_8_bit_convolutions=0.0086,
     ),
     errors={
         "recorded": Error(median=0.21, factor=1.4),

@@ -158,6 +158,11 @@ def _unreadable(path: Path, error: Exception) -> InputError:
     )
 
 
+def polygraphy_array(entry: Mapping[str, str]) -> Array:
+    """Decode an array as Polygraphy writes it into JSON."""
+    return np.asarray(np.load(io.BytesIO(base64.b64decode(entry["array"]))))
+
+
 def _polygraphy_json(path: Path) -> Iterator[dict[str, Array]]:
     import ijson
 
@@ -166,10 +171,7 @@ def _polygraphy_json(path: Path) -> Iterator[dict[str, Array]]:
         with path.open("rb") as file:
             text = codecs.EncodedFile(file, "utf-8", json.detect_encoding(file.peek(4)))
             for feed in ijson.items(text, "item", buf_size=_JSON_BUFFER):
-                yield {
-                    name: np.load(io.BytesIO(base64.b64decode(entry["array"])))
-                    for name, entry in feed.items()
-                }
+                yield {name: polygraphy_array(entry) for name, entry in feed.items()}
     except OSError as error:
         raise InputError(f"Cannot read the data {path}: {error.strerror}.") from None
     except (ijson.JSONError, ValueError, EOFError, KeyError, TypeError, AttributeError):

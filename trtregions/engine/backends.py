@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from trtregions.engine.choice import builder_for, choose_job, fallback_notes
 from trtregions.engine.deployment import half_types, quantized_types
 from trtregions.engine.input_shapes import Range, optimal_shapes, require_shapes, shape_ranges
 from trtregions.engine.inspector import metadata_of, parse_metadata
-from trtregions.engine.job import Job
+from trtregions.engine.job import Feed, Job
 from trtregions.engine.layer_info import engine_info, read_layer_text
 from trtregions.engine.layers import EngineInfo, Record
 from trtregions.engine.options import BuildOptions
@@ -31,29 +31,40 @@ from trtregions.targets.releases import WITHOUT_DLA
 from trtregions.targets.target import release_of
 
 _Result = dict[str, Any]
+_NEEDS_A_GPU = (
+    "--on-engine needs a GPU with TensorRT. Name such a machine with --host, see what `trtregions "
+    "doctor` says is missing, or run the engine yourself and give --engine-outputs."
+)
 
 
 @workspace()
 def build_engine(
-    graph: Graph, options: BuildOptions, progress: Progress, usually_fp16: bool = False
+    graph: Graph,
+    options: BuildOptions,
+    progress: Progress,
+    usually_fp16: bool = False,
+    feeds: Sequence[Feed] = (),
 ) -> EngineInfo:
     """Build a model with a real compiler, or take the build from the cache, and return its layers.
 
     `usually_fp16` allows FP16 in a weakly typed build, as users do for a quantized model.
+    With `feeds`, the engine is also run on each.
     """
     ranges = shape_ranges(graph, options)
     require_shapes(graph, ranges)
     gpu = gpu_driver.current_gpu()
     job = dataclasses.replace(choose_job(options, gpu), usually_fp16=usually_fp16)
+    if feeds and not job.on_gpu:
+        raise BackendError(_NEEDS_A_GPU)
     staged = StagedModel(graph, {name: len(r.opt) for name, r in ranges.items()}, options.weights)
     job = _for_model(job, graph, staged, ranges)
     key = None
-    if options.cache and not job.time:
+    if options.cache and not job.time and not feeds:
         # trtexec's own arguments can hold the user's names, which the staged model has not.
         names = staged.plain_names() if job.backend == "trtexec" else None
         key = cache.cache_key(staged.fingerprint(), job, compiler_identity(options), names)
     cached = cache.load(key) if key else None
-    result = cached or _build(staged, job, options, progress)
+    result = cached or _build(staged, job, options, progress, feeds)
     if "json" in result:
         found = _recorded(result)
         records, remarks = list(found.records), found.evidence.notes
@@ -74,7 +85,10 @@ def build_engine(
     )
     named = [_in_user_names(staged, r if isinstance(r, dict) else {"Name": r}) for r in records]
     times = [(staged.to_user_names(name), ms) for name, ms in result.get("times", ())]
-    return _timed(engine_info(named, evidence, None, optimal_shapes(ranges)), result, times)
+    engine = _timed(engine_info(named, evidence, None, optimal_shapes(ranges)), result, times)
+    runs = result.get("outputs", ())
+    outputs = [{staged.to_user_names(name): a for name, a in run.items()} for run in runs]
+    return dataclasses.replace(engine, outputs=outputs or ())
 
 
 @workspace()
@@ -123,14 +137,17 @@ def compiler_identity(options: BuildOptions) -> object:
     return package and package.identity, gpu if job.on_gpu else None, plugins
 
 
-def _build(staged: StagedModel, job: Job, options: BuildOptions, progress: Progress) -> _Result:
+def _build(
+    staged: StagedModel, job: Job, options: BuildOptions, progress: Progress, feeds: Sequence[Feed]
+) -> _Result:
+    feeds = [{staged.plain(name): values for name, values in feed.items()} for feed in feeds]
     if job.backend == "trtexec":
-        return trtexec.build(staged, job, options, progress)
+        return trtexec.build(staged, job, options, progress, feeds)
     gpu, package, tactics = gpu_driver.current_gpu(), installed.package(job.backend), None
     if job.backend == "tensorrt" and gpu and package:
         size = gpu.multiprocessors if gpu.is_jetson else None
         tactics = timing_cache_for(options, gpu.name, size, package.version)
-    return process.run_build(staged, job, options.timeout, progress, tactics)
+    return process.run_build(staged, job, options.timeout, progress, tactics, feeds)
 
 
 def _flag_notes(job: Job, result: _Result) -> Iterator[str]:

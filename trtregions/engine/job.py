@@ -1,7 +1,10 @@
 """Defines what the parent process asks of a compiler."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
+Feed = dict[str, Any]  # the arrays of one run, by name
+FEED_FILE, OUTPUT_FILE = "feed-{}.npz", "output-{}.npz"  # beside the model, for each run
 PROGRESS_MARK = "trtregions-progress: "
 
 

@@ -141,6 +141,7 @@ class EngineInfo:
     input_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     deployment: Target | None = None  # what a recording says of the GPU and the deployed compiler
     placement: Mapping[str, str | None] = field(default_factory=dict)  # a saved file's digest
+    outputs: Sequence[Mapping[str, Any]] = ()  # what it computed, where it was run on data
 
     def with_notes(self, notes: Sequence[str]) -> "EngineInfo":
         """Return this engine with `notes` ahead of those that its evidence has."""

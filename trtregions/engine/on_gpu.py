@@ -1,15 +1,17 @@
-"""Runs the steps that need a GPU: the engine inspector, the profiler and the latency test."""
+"""Runs the steps that need a GPU: the inspector, the profiler, the latency test and inference."""
 
 import fnmatch
+import itertools
 import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trtregions.engine.job import Job
+from trtregions.engine.job import FEED_FILE, OUTPUT_FILE, Job
 from trtregions.engine.timer import Cuda
 from trtregions.errors import BuildError, InputError
 
@@ -36,6 +38,25 @@ def inspect_engine(trt: Any, job: Job, logger: Any, serialized: Any) -> dict[str
     inspector = engine.create_engine_inspector()
     inspector.execution_context = context  # without it, dynamic dimensions read -1
     return result | {"json": inspector.get_engine_information(trt.LayerInformationFormat.JSON)}
+
+
+def run_feeds(trt: Any, logger: Any, serialized: Any, folder: Path) -> None:
+    """Run an engine on each file of inputs in `folder`, and write its outputs beside that."""
+    from polygraphy.backend.trt import TrtRunner
+    from polygraphy.exception import PolygraphyException
+
+    runtime = trt.Runtime(logger)
+    try:
+        with TrtRunner(runtime.deserialize_cuda_engine(serialized)) as runner:
+            bindings = runner.get_input_metadata(use_numpy_dtypes=True)
+            for index in itertools.count():
+                if not (file := folder / FEED_FILE.format(index)).exists():
+                    break
+                # TensorRT 8 binds an INT64 input as INT32.
+                feed = {n: a.astype(bindings[n].dtype) for n, a in np.load(file).items()}
+                np.savez(folder / OUTPUT_FILE.format(index), **runner.infer(feed))
+    except PolygraphyException as error:
+        raise BuildError(f"The engine failed to run: {error}") from None
 
 
 def _create_context(trt: Any, engine: Any) -> Any:

@@ -13,8 +13,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trtregions import errors
-from trtregions.engine.job import PROGRESS_MARK, Job
+from trtregions.engine.job import FEED_FILE, OUTPUT_FILE, PROGRESS_MARK, Feed, Job
 from trtregions.engine.progress import Progress
 from trtregions.engine.timing_cache import TimingCache
 from trtregions.engine.workspace import no_room, workspace
@@ -41,13 +43,16 @@ def run_build(
     timeout: float,
     progress: Progress,
     tactics: TimingCache | None = None,
+    feeds: Sequence[Feed] = (),
 ) -> dict[str, Any]:
     """Build a staged model in a child process, and return the worker's result.
 
-    `tactics` seeds the builder's timing cache and is updated afterwards.
+    `tactics` seeds the builder's timing cache and is updated afterwards. `feeds` are run too.
     """
     with _scratch() as folder:
         model, data = staged.write(folder)
+        for index, feed in enumerate(feeds):
+            np.savez(folder / FEED_FILE.format(index), **feed)
         own = folder / "timing.cache"
         if tactics and tactics.content:
             own.write_bytes(tactics.content)
@@ -58,6 +63,9 @@ def run_build(
             raise staged.in_user_names(error) from None
         if tactics and own.exists():
             tactics.update(own.read_bytes())
+        if feeds:
+            files = (folder / OUTPUT_FILE.format(index) for index in range(len(feeds)))
+            result["outputs"] = [dict(np.load(file)) for file in files]
     return result
 
 

@@ -5,16 +5,19 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from trtregions.engine import logs, process, profiles
 from trtregions.engine import trtexec_arguments as arguments
 from trtregions.engine.builder_flags import builder_flags
 from trtregions.engine.engine_files import engine_start
-from trtregions.engine.job import Job
+from trtregions.engine.exported_outputs import exported_outputs
+from trtregions.engine.job import Feed, Job
 from trtregions.engine.machines import Machine, machine_for
 from trtregions.engine.options import BuildOptions
 from trtregions.engine.progress import Progress
@@ -32,7 +35,7 @@ _LINUX_FOLDERS = (
     "~/TensorRT*"
 )
 _WINDOWS_FOLDERS = ("C:/Program Files/NVIDIA*/TensorRT*", "C:/TensorRT*", "~/TensorRT*")
-_OLDEST = (8, 6)
+_OLDEST, _FIRST_WITH_INT64 = (8, 6), (9, 0)
 _PROBE_SECONDS = 120
 _CHUNK_BYTES = 1 << 24
 _ERROR = re.compile(r"\[E\] (?:\[TRT\] )?(.*\S)")
@@ -113,9 +116,9 @@ def _probe(options: BuildOptions) -> Program | BackendError:
 
 
 def build(
-    staged: StagedModel, job: Job, options: BuildOptions, progress: Progress
+    staged: StagedModel, job: Job, options: BuildOptions, progress: Progress, feeds: Sequence[Feed]
 ) -> dict[str, Any]:
-    """Build a staged model with trtexec, and return its layer info and any times."""
+    """Build a staged model with trtexec, and return its layer info, any times and any outputs."""
     found, machine = program(options), machine_for(options.host)
     flags = builder_flags(job, arguments.abilities(found.version, found.release))
     extra = [arguments.in_plain_names(a, *staged.plain_names()) for a in job.extra_arguments]
@@ -130,8 +133,11 @@ def build(
     if tactics.content:
         machine.put(arguments.TIMING_CACHE, len(tactics.content), [tactics.content], progress)
     command = [found.path, *arguments.to_build(job, flags, found.release, machine.path)]
+    command += [f"--saveEngine={machine.path(arguments.ENGINE)}"] if feeds else []
     try:
         result = _run(command, job, options, progress)
+        if feeds:
+            result["outputs"] = [_infer(feed, job, options, progress) for feed in feeds]
     except TrtRegionsError as error:
         raise staged.in_user_names(error) from None
     tactics.update(machine.take(arguments.TIMING_CACHE))
@@ -205,6 +211,29 @@ def _run(command: list[str], job: Job, options: BuildOptions, progress: Progress
     if job.time:
         result |= {"latency": profiles.latency_in(times), "times": profiles.times_in(profile)}
     return result
+
+
+def _infer(feed: Feed, job: Job, options: BuildOptions, progress: Progress) -> Feed:
+    """Run the engine that the last build saved. trtexec takes one batch at a time."""
+    found, machine = program(options), machine_for(options.host)
+    for name, values in feed.items():
+        is_narrowed = values.dtype == np.int64 and found.release < _FIRST_WITH_INT64
+        content = (values.astype(np.int32) if is_narrowed else values).tobytes()
+        machine.put(name, len(content), [content], progress)
+    dynamic = (name for name in job.ranges if name in feed)
+    sized = dataclasses.replace(job, ranges={n: [list(feed[n].shape)] * 3 for n in dynamic})
+    command = [found.path, *arguments.to_run(sized, list(feed), machine.path)]
+    code, output = machine.run(command, options.timeout, progress)
+    text = machine.take(arguments.OUTPUTS).decode(errors="replace")
+    if code or not text:
+        raise _failure(code, output, machine, shlex.join(command))
+    try:
+        return exported_outputs(text)
+    except ValueError:
+        raise BackendError(
+            "trtexec wrote outputs that cannot be read, as it does for a size that depends on the "
+            "data. Use --backend tensorrt, or save them with Polygraphy for --engine-outputs."
+        ) from None
 
 
 def _failure(code: int, output: str, machine: Machine, command: str) -> TrtRegionsError:

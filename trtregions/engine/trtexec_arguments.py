@@ -13,7 +13,8 @@ from trtregions.targets.target import Release
 
 MODEL, ENGINE, TIMING_CACHE = "model.onnx", "model.engine", "timing.cache"
 CALIB_FLAG, CALIB_CACHE = "--calib=", "calibration.cache"
-LAYERS, PROFILE, TIMES = "layers.json", "profile.json", "times.json"
+LAYERS, PROFILE, TIMES, OUTPUTS = "layers.json", "profile.json", "times.json", "outputs.json"
+_ONCE = ("--iterations=1", "--warmUp=0", "--duration=0")
 _OWN_FLAGS = (
     "onnx loadEngine minShapes optShapes maxShapes shapes fp16 bf16 int8 best stronglyTyped "
     "timingCacheFile builderOptimizationLevel staticPlugins plugins dynamicPlugins"
@@ -22,6 +23,7 @@ _RESERVED = (
     "exportLayerInfo exportProfile exportTimes profilingVerbosity skipInference buildOnly profile "
     "noBuilderCache"
 )
+_CHOOSE_THE_DEVICE = ("--device", "--useDLACore")
 _NAMES_NODES = ("--layerPrecisions", "--layerOutputTypes", "--layerDeviceTypes")
 # Where the user gives the flag on the left, ours on the right is left out.
 _OVERRULED = {
@@ -56,6 +58,15 @@ def to_load(engine: str, job: Job, release: Release, path: Locate) -> list[str]:
     ours = [f"--loadEngine={engine}", "--profilingVerbosity=detailed"]
     ours += [f"--shapes={_shapes(job, 1)}"] if job.ranges else []
     return _with_the_rest(ours, job, release, path, needs_context=True)
+
+
+def to_run(job: Job, inputs: Sequence[str], path: Locate) -> list[str]:
+    """Return the arguments that run the saved engine once, on a file for each of these inputs."""
+    files = ",".join(f"'{name}':{path(name)}" for name in inputs)
+    ours = [f"--loadEngine={path(ENGINE)}", f"--loadInputs={files}", *_ONCE]
+    ours += [f"--exportOutput={path(OUTPUTS)}", *_plugins(job)]
+    ours += [f"--shapes={_shapes(job, 1)}"] if job.ranges else []
+    return ours + [word for word in job.extra_arguments if _name(word) in _CHOOSE_THE_DEVICE]
 
 
 def check_extra(arguments: Sequence[str]) -> None:
@@ -105,20 +116,24 @@ def _with_the_rest(
 ) -> list[str]:
     """Add the export, plugin and timing flags, and then the user's, which overrule ours."""
     ours.append(f"--exportLayerInfo={path(LAYERS)}")
-    ours += [f"--staticPlugins={plugin}" for plugin in job.plugins]
-    ours += [f"--dynamicPlugins={plugin}" for plugin in job.dynamic_plugins]
+    ours += _plugins(job)
     if job.time:
         ours += [f"--exportProfile={path(PROFILE)}", f"--exportTimes={path(TIMES)}"]
         if release < (11, 0):  # From then on these are defaults.
             ours += ["--separateProfileRun", "--noDataTransfers", "--useCudaGraph", "--useSpinWait"]
     elif needs_context:
-        ours += ["--iterations=1", "--warmUp=0", "--duration=0"]
+        ours += _ONCE
     else:
         ours.append("--skipInference")
     # trtexec takes a repeated flag for an unknown one.
     given = set(map(_name, job.extra_arguments))
     given |= {_OVERRULED[name] for name in given & _OVERRULED.keys()}
     return [argument for argument in ours if _name(argument) not in given] + job.extra_arguments
+
+
+def _plugins(job: Job) -> list[str]:
+    static = [f"--staticPlugins={plugin}" for plugin in job.plugins]
+    return static + [f"--dynamicPlugins={plugin}" for plugin in job.dynamic_plugins]
 
 
 def _shapes(job: Job, index: int) -> str:

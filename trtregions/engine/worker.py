@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from trtregions.engine import gpu, installed
 from trtregions.engine.builder_flags import STRONG, Abilities, builder_flags
 from trtregions.engine.engine_files import engine_start
-from trtregions.engine.job import PROGRESS_MARK, Job
+from trtregions.engine.job import FEED_FILE, PROGRESS_MARK, Job
 from trtregions.engine.timer import cuda_runtime
 from trtregions.errors import BackendError, BuildError, InputError, TrtRegionsError, listed
 
@@ -92,7 +92,13 @@ def build(trt: Any, job: Job, model: Path, data_folder: Path, finish: _Finish) -
             f"TensorRT-RTX {trt.__version__} built the model but logged no layers. "
             f"Install the release that trtregions supports: {installed.INSTALL_RTX}"
         )
-    return {"version": trt.__version__, "flags": flags, **_inspect(trt, job, logger, engine)}
+    result = {"version": trt.__version__, "flags": flags, **_inspect(trt, job, logger, engine)}
+    if (model.parent / FEED_FILE.format(0)).exists():
+        from trtregions.engine.on_gpu import run_feeds
+
+        _say("running the engine")
+        run_feeds(trt, logger, engine, model.parent)
+    return result
 
 
 def _inspect(trt: Any, job: Job, logger: Any, engine: Any) -> dict[str, Any]:

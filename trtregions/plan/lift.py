@@ -32,6 +32,13 @@ def lift(graph: Graph) -> Plan:
     return Plan(model, model.quantizers)
 
 
+def as_written(graph: Graph) -> Plan:
+    """Return an empty plan whose graph keeps its Q/DQ nodes, so that a run has every tensor."""
+    source = with_unique_tensors(graph)
+    flat = flattened(source)
+    return Plan(FloatModel(flat, source, flat, {}, {}, {}, frozenset()))
+
+
 def same_values(graph: Graph) -> DisjointSets[str]:
     """Group the activations that only rearrange or select each other's values.
 

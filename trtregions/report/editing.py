@@ -24,6 +24,8 @@ class EditingTerminal(Screen):
         self._warnings(result.warnings)
         self._line((result.model, "bold"))
         self._field("Against", words.reference(result.reference))
+        if result.engine:
+            self._field("Engine", words.engine_check(result.engine))
         if result.accuracy is not None:
             is_low = floor is not None and not result.accuracy >= floor
             self._field(

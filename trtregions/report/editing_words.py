@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from trtregions.accuracy.records import OutputAccuracy, TaskAgreement
     from trtregions.cost.records import Signals
     from trtregions.search.records import KeptEdit
+    from trtregions.verify.records import EngineCheck
 
 _UNTIMED = "nothing was timed; only edits that clearly improve the engine were kept"
 _TIMINGS = {
@@ -133,6 +134,16 @@ def columns(result: Tuning | Quantization) -> dict[str, Signals]:
     else:
         named = {result.precision.upper(): result.after}
     return {name: signals for name, signals in (named | {"FP16": result.fp16}).items() if signals}
+
+
+def engine_check(check: EngineCheck) -> str:
+    """Say whose outputs were judged, and how they compare with the CPU's."""
+    likeness = check.to_simulation
+    outcome = "they are not finite" if likeness is None else f"the two agree at {likeness:.4f}"
+    return (
+        f"the figures are for the outputs from {check.source}. On the CPU the accuracy is "
+        f"{check.simulated_accuracy:.4f}, and {outcome}."
+    )
 
 
 def part(output: OutputAccuracy) -> str:

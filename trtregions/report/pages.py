@@ -208,6 +208,7 @@ def _accuracy(result: AccuracyReport) -> Page:
         f"Against {editing_words.reference(result.reference)}, on "
         f"{count(result.samples, 'sample')}, by {result.metric or 'the worst output part'}.",
         *(f"{label}: {text}" for label, text in editing_words.task_fields(result.task)),
+        *([f"Engine: {editing_words.engine_check(result.engine)}"] if result.engine else []),
         f"Kernels are predicted for classic TensorRT, and times estimated for {result.gpu}.",
     ]
     return {

@@ -1,6 +1,7 @@
 """Assembles the result of `accuracy`, and the accuracy of both sides of `compare`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from trtregions.accuracy import faults
 from trtregions.accuracy.diagnosis import pair_sites
@@ -8,6 +9,7 @@ from trtregions.accuracy.evaluator import Evaluator, reference_for
 from trtregions.accuracy.options import MeasureOptions
 from trtregions.accuracy.overflow import OverflowScout
 from trtregions.accuracy.records import Sensitivity
+from trtregions.accuracy.reference import ReferenceOutputs
 from trtregions.accuracy.sensitivity import Loss, ranked_losses, telling_batches
 from trtregions.accuracy.simulator import Simulator
 from trtregions.cost.gains import Gains
@@ -33,6 +35,7 @@ from trtregions.results.comparison import Accuracies
 from trtregions.results.tasks import describe_outputs, describe_task, sample_warnings, task_warnings
 from trtregions.results.types import AccuracyReport
 from trtregions.targets.target import Target
+from trtregions.verify.check import Checked, EngineChecker, EngineRequest
 
 
 def accuracy_report(
@@ -42,8 +45,12 @@ def accuracy_report(
     options: MeasureOptions,
     target: Target,
     say: Progress,
+    request: EngineRequest,
 ) -> AccuracyReport:
-    """Score a model on all the data, and rank its pairs by the loss that each causes."""
+    """Score a model on all the data, and rank its pairs by the loss that each causes.
+
+    Where the request has an engine's outputs, the figures are that engine's.
+    """
     label = reference.label if reference else None
     samples, plan = _opened(graph, data, options)
     every, scout = unsplit(samples), OverflowScout()
@@ -51,7 +58,8 @@ def accuracy_report(
         say("running the float model")
         outputs, plan, notes = reference_for(plan, reference, samples, every, options)
         say("running the model")
-        scores = outputs.score(Simulator(plan), every.search, scout.watcher)
+        simulator = Simulator(plan)
+        scores = outputs.score(simulator, every.search, scout.watcher)
     except faults.NotFiniteError as error:
         if error.model is not plan.model:
             raise
@@ -68,7 +76,7 @@ def accuracy_report(
         *scout.sites(plan, samples, target.allows_fp16 or not half_types(graph)),
         *pair_sites(plan, samples, losses, gains.is_needed),
     ]
-    return AccuracyReport(
+    report = AccuracyReport(
         model=graph.label,
         reference=label,
         accuracy=scores.accuracy,
@@ -89,6 +97,37 @@ def accuracy_report(
             *filter(None, [outputs.reach.warning]),
         ),
         _attribution=engine,
+    )
+    if request.outputs is None and not request.run and request.debug_model is None:
+        return report
+    checker = EngineChecker(graph, samples, request, say)
+    if request.debug_model is not None:
+        report = replace(
+            report, notes=(*report.notes, checker.save_debug_model(request.debug_model))
+        )
+    if request.outputs is None and not request.run:
+        return report
+    return _with_engine(report, checker.check(outputs, simulator), outputs)
+
+
+def _with_engine(
+    report: AccuracyReport, checked: Checked, reference: ReferenceOutputs
+) -> AccuracyReport:
+    """Put an engine's figures in the place of the CPU's, and its finding first."""
+    scores = checked.scores
+    task = describe_task(reference, scores) if scores else None
+    return replace(
+        report,
+        accuracy=scores.accuracy if scores else None,
+        accuracy_low=scores.accuracy_low if scores else None,
+        top1=scores.agreement if scores else None,
+        samples=len(scores.by_part) if scores else 0,
+        outputs=describe_outputs(reference, scores) if scores else [],
+        task=task,
+        findings=[*group_sites(checked.sites, None), *report.findings],
+        notes=(*report.notes, *checked.notes),
+        warnings=tuple(dict.fromkeys([*task_warnings(task), *report.warnings])),
+        engine=checked.check,
     )
 
 

@@ -24,6 +24,7 @@ from trtregions.qdq.records import OperatorCount, Unit
 from trtregions.regions.records import RegionInfo
 from trtregions.results.json_form import Result, plain
 from trtregions.search.records import Closeness, Exemption, KeptEdit, Ship, SkippedEdit
+from trtregions.verify.records import EngineCheck
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -135,6 +136,7 @@ class AccuracyReport(Result):
     accuracy_low: float | None = None  # the one-sided 95% bound; None from a single sample
     task: TaskAgreement | None = None  # None where the outputs are plain values
     warnings: tuple[str, ...] = ()
+    engine: EngineCheck | None = None  # With it, the figures above are a real engine's.
     _attribution: Attribution | None = field(default=None, repr=False, compare=False)
 
 

@@ -1,0 +1,1 @@
+"""Checks what a real engine computed against the model, and finds the kernel that differs."""
