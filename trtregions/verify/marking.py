@@ -18,7 +18,7 @@ from trtregions.graph.tensor_types import TensorType, value_info
 from trtregions.match.attribution import Attribution
 from trtregions.qdq.formats import INT8
 
-_MOST_BUILDS = 4
+_MOST_BUILDS, _CAUTIOUS_BUILDS = 6, 2
 _OUTPUT_TYPES = {*dtypes.FLOAT, INT8.dtype} - {"fp64"}
 
 
@@ -27,7 +27,7 @@ class Marked(NamedTuple):
 
     model: Graph
     tensors: list[str]
-    kernels_kept: float  # the share of the kernels that compute the same nodes in the same type
+    kernels_kept: float  # the share of the kernels that compute the same nodes, and multiply alike
 
 
 def marked(engine: Attribution, build: Callable[[Graph], Attribution]) -> Marked:
@@ -50,7 +50,10 @@ def marked(engine: Attribution, build: Callable[[Graph], Attribution]) -> Marked
         same = {_signature(rebuilt, kernel) for kernel in rebuilt.kernels}
         changed = [kernel for kernel in working if _signature(engine, kernel) not in same]
         trials.append(Marked(model, tensors, 1 - len(changed) / max(len(working), 1)))
-        near = _tensors_beside(engine, changed)
+        # A kernel's own results are the likelier cause, so they go before what it reads.
+        own = {t for kernel in changed for node in engine.members(kernel) for t in node.outputs}
+        is_enough = len(trials) <= 1 + _CAUTIOUS_BUILDS and not own.isdisjoint(tensors)
+        near = own if is_enough else _tensors_beside(engine, changed)
         if near.isdisjoint(tensors):
             break
         tensors = [tensor for tensor in tensors if tensor not in near]
@@ -110,4 +113,7 @@ def _work(engine: Attribution, kernel: Kernel) -> list[Node]:
 
 
 def _signature(engine: Attribution, kernel: Kernel) -> Hashable:
-    return frozenset(node.key for node in _work(engine, kernel)), kernel.precision
+    """Return a kernel's nodes and type. Float work between layers has its operands' type."""
+    work = _work(engine, kernel)
+    has_own_type = kernel.precision not in dtypes.FLOAT or kernel.layer.multiplies
+    return frozenset(node.key for node in work), kernel.precision if has_own_type else None

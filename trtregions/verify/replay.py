@@ -199,7 +199,7 @@ def _dithered(run: Batch) -> Batch:
     for name, values in run.items():
         if values.dtype.kind == "f":
             factors = 1 + rng.uniform(-1, 1, values.shape).astype(values.dtype) / _FP16_STEPS
-            moved[name] = np.where(values == np.rint(values), values, values * factors)
+            moved[name] = values * np.where(values == np.rint(values), 1, factors)
     return moved
 
 
