@@ -15,7 +15,7 @@ from trtregions.accuracy.simulator import Simulator
 from trtregions.graph import constants, ops
 from trtregions.graph.load import load_graph
 from trtregions.plan.float_model import Edge, Quantizer
-from trtregions.plan.half_precision import with_fp16
+from trtregions.plan.half_precision import with_halves
 from trtregions.plan.lift import lift
 from trtregions.plan.lower import lower
 from trtregions.qdq.formats import INT8
@@ -90,7 +90,7 @@ def test_an_edited_plan_lowers_to_what_was_simulated(seed):
 @pytest.mark.parametrize("seed", SEEDS[:30])
 def test_a_plan_in_fp16_lowers_to_what_was_simulated(seed):
     model = Placements(seed).model()
-    plan = with_fp16(edited(lift(load_graph(model)), random.Random(seed)), {})
+    plan = with_halves(edited(lift(load_graph(model)), random.Random(seed)), {})
     lowered = lower(plan).model
     onnx.checker.check_model(lowered.proto, full_check=True)
     assert lowered.proto.graph.output == model.graph.output

@@ -43,7 +43,7 @@ def at_largest_shapes(
     step = min(max(ratios.values()), 2)
     steps = math.log(max(ratios.values()), step)
     before = extremes_in(simulator, batch)
-    after = extremes_in(simulator, _grown(batch, samples.inputs, ratios, step))
+    after = extremes_in(simulator, _grown(batch, samples, ratios, step))
     grown = dict(seen)
     for tensor in seen.keys() & before.keys() & after.keys():
         growth = after[tensor].peak / (before[tensor].peak or math.inf)
@@ -54,7 +54,7 @@ def at_largest_shapes(
 
 
 def _grown(
-    batch: Batch, inputs: list[str], ratios: Mapping[tuple[str, int], float], step: float
+    batch: Batch, samples: Samples, ratios: Mapping[tuple[str, int], float], step: float
 ) -> Batch:
     """Repeat a batch along its growing axes. An input that states such a length grows too."""
     grown = dict(batch)
@@ -62,10 +62,13 @@ def _grown(
         length = batch[name].shape[axis]
         longer = round(length * min(ratio, step))
         grown[name] = grown[name].take(np.arange(longer), axis, mode="wrap")
-        for other in (other for other in inputs if _is_a_count(batch[other])):
+        for other in (other for other in samples.inputs if _is_a_count(batch[other])):
             is_length = (length / 4 <= batch[other]) & (batch[other] <= length)
             scaled = (batch[other] * (longer / length)).astype(batch[other].dtype)
             grown[other] = np.where(is_length, scaled, grown[other])
+    for (name, axis), terms in samples.sums.items():
+        total = sum(grown[other].shape[own] for other, own in terms)
+        grown[name] = batch[name].take(np.arange(total), axis, mode="wrap")
     return grown
 
 

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 
 from trtregions.accuracy.metric import Metric, UserMetric
 from trtregions.accuracy.records import METRIC_SCOPES, TASKS
+from trtregions.accuracy.simulator import Simulator
+from trtregions.data.decoding import Decoding
 from trtregions.data.samples import Samples
 from trtregions.data.sources import Data
 from trtregions.errors import InputError
 from trtregions.files.inputs import PathLike
+from trtregions.graph.kv_cache import decoder_of
 from trtregions.graph.model import Graph
 from trtregions.graph.runtime import with_libraries
+from trtregions.plan.lift import lift
 
 
 @dataclass(frozen=True)
@@ -51,5 +55,11 @@ class MeasureOptions:
         return None if self.metric is None else UserMetric(self.metric, self.metric_on == "all")
 
     def read(self, data: Data, graph: Graph) -> Samples:
-        """Read the data, with its labels if the metric takes them."""
-        return Samples(data, graph, bool(self.user_metric and self.user_metric.takes_data))
+        """Read the data, with its labels if the metric takes them, and fill a decoder's cache."""
+        takes_labels, decoder = (
+            bool(self.user_metric and self.user_metric.takes_data),
+            decoder_of(graph),
+        )
+        simulator = functools.cache(lambda: Simulator.exact(lift(graph)))
+        decoding = decoder and Decoding(graph, decoder, lambda batch: simulator().run(batch))
+        return Samples(data, graph, takes_labels, decoding)

@@ -43,7 +43,8 @@ class ReferenceOutputs:
         inputs = _matched("input", list(graph.inputs), list(model.inputs), graph.label)
         self.reach, offered = reach_of(model), reference.reach.tensors
         outputs = _matched("output", list(model.outputs), list(graph.outputs), model.label)
-        outputs = {n: other for n, other in outputs.items() if n in self.reach.outputs}
+        judged = self.reach.outputs.keys() - samples.cache_outputs
+        outputs = {name: other for name, other in outputs.items() if name in judged}
         outputs |= {name: name for name in self.reach.ends}
 
         def run(index: int) -> Batch:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +54,17 @@ class Simulator:
         run = self._start(batch, watch, rewrite)
         run.execute(self._schedule.programs[None])
         return run.results(self._outputs)
+
+    def observe(self, batch: Batch, watch: Watcher, tensors: Iterable[str]) -> None:
+        """Run only as far as it takes for `watch` to see these tensors."""
+        schedule, writers = self._schedule, self.plan.graph.producers
+        ends = (schedule.position(writers[t]) + 1 for t in tensors if t in self._written)
+        self._start(batch, watch).execute(schedule.programs[None][: max(ends, default=0)])
+
+    @functools.cached_property
+    def _written(self) -> set[str]:
+        inner = (t for body in self.plan.graph.scopes.values() for t in body.inputs)
+        return {*inner, *(t for node in self._schedule.nodes for t in node.outputs)}
 
     def constant(self, tensor: str) -> Any:
         """Return the value of a tensor that depends on no input."""

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trtregions.errors import InputError
-from trtregions.graph import ops
+from trtregions.graph import dtypes, ops
 from trtregions.graph.constants import Array
 from trtregions.graph.node import Node
 from trtregions.graph.runtime import Operator
 from trtregions.plan.float_model import Edge, Quantizer
 from trtregions.plan.half_precision import fp32_inputs, in_type, scale_in_fp16
 from trtregions.plan.plan import Plan
+from trtregions.qdq.quantized_attention import run_quantized_attention
 from trtregions.qdq.scales import ScaleGroup, float_type_of, rounded_to, run_qdq
 
 Convert = Callable[[Array], Array]
@@ -94,6 +95,9 @@ class StepMaker:
             stored, group = plan.dequantized(tensor), self._typed(quantizer, quantizer.group)
             is_same = group is quantizer.group
             return stored if is_same else group.dequantize(quantizer.group.quantize(stored))
+        if quantizer and quantizer.codes is not None:
+            rounded = self._typed(quantizer, quantizer.group).dequantize(quantizer.codes)
+            return rounded_to(plan.float_type(edge), rounded) if self._rounds_floats else rounded
         values: Any = self._constant(tensor) if tensor else None
         if edge in plan.smoothing or edge in plan.shifts:
             values = plan.adjusted(edge, values)
@@ -112,10 +116,10 @@ class StepMaker:
         """Return what happens to an activation on an edge: a Cast, smoothing, then a pair."""
         plan, tensor = self._plan, self._plan.model.tensor(edge)
         quantizer, factors = plan.quantizers.get(edge), plan.smoothing.get(edge)
-        reads = "fp16" if is_narrowed else float_type_of(self._graph, tensor)
+        reads = plan.half if is_narrowed else float_type_of(self._graph, tensor)
         first = (quantizer.float_type if quantizer else reads) if self._rounds_floats else "fp32"
         stages: list[Convert] = []
-        if first == "fp16" and plan.dtype(tensor) == "fp32":
+        if first in dtypes.HALF and plan.dtype(tensor) == "fp32":
             stages.append(lambda values: rounded_to(first, values))
         if factors is not None:
             typed = rounded_to(first, factors)
@@ -134,7 +138,8 @@ class StepMaker:
 
     def _typed(self, quantizer: Quantizer, group: ScaleGroup) -> ScaleGroup:
         """Return a group with the scale that it has once the plan's types are written."""
-        is_narrowed = quantizer.float_type != float_type_of(self._graph, quantizer.tensor)
+        declared = float_type_of(self._graph, quantizer.tensor)
+        is_narrowed = (declared, quantizer.float_type) == ("fp32", "fp16")
         if not self._rounds_floats or not is_narrowed or group.scale is None:
             return group
         return replace(group, scale=scale_in_fp16(group.scale).astype(np.float32))
@@ -161,10 +166,12 @@ class StepMaker:
         graph = self._graph
         if node.op == "Identity":
             return lambda operands: operands
+        if node.op in ops.QUANTIZED_ATTENTION:
+            return lambda operands: [run_quantized_attention(node, operands, self._rounds_floats)]
         if node.op not in ops.QDQ:
             rounds = self._rounds_floats and node.op not in ops.NEVER_ROUNDS
             dtype = self._plan.dtype(node.output) if rounds else None
-            return Operator(graph, node, dtype if dtype in ("fp16", "bf16") else None)
+            return Operator(graph, node, dtype if dtype in dtypes.HALF else None)
 
         def convert(operands: Sequence[Any]) -> Sequence[Any]:
             try:

@@ -15,9 +15,10 @@ from trtregions.qdq.formats import INT8
 from trtregions.results.quantization import quantization_result
 from trtregions.results.tuning import tuning_result
 from trtregions.results.types import Quantization, Tuning
-from trtregions.search.from_float import Settings, quantize_model
+from trtregions.search.from_float import quantize_model
 from trtregions.search.from_quantized import tune_model
 from trtregions.search.request import Request
+from trtregions.search.settings import Settings
 
 
 @workspace()
@@ -39,6 +40,7 @@ def quantize(
     metric_on: str = "batch",
     ort_libraries: Sequence[PathLike] = (),
     save_calib_cache: PathLike | None = None,
+    block_size: int | None = None,
 ) -> Quantization:
     """Quantize a float model for the TensorRT that `build` describes, and confirm it by a build.
 
@@ -58,7 +60,7 @@ def quantize(
         measure=MeasureOptions(task, metric, metric_on, ort_libraries),
         progress=progress or silent,
     )
-    settings = Settings(precision, calib_cache, save_calib_cache)
+    settings = Settings(precision, calib_cache, save_calib_cache, block_size)
     return quantization_result(quantize_model(model, request, settings), request.output)
 
 

@@ -80,8 +80,8 @@ def range_of(distribution: Distribution, group: ScaleGroup) -> float:
 
 
 def _is_editable(plan: Plan, quantizer: Quantizer, protected: Container[str]) -> bool:
-    is_writable = quantizer.group.format.signed.is_writable and not quantizer.group.block_size
-    return is_writable and not plan.touches(quantizer, protected)
+    is_tunable = quantizer.group.format.signed.is_tunable and not quantizer.group.block_size
+    return is_tunable and not plan.touches(quantizer, protected)
 
 
 def _at_their_layers(plan: Plan, editable: Container[Quantizer]) -> tuple[Plan, list[Edge]]:

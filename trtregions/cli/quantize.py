@@ -25,6 +25,12 @@ from trtregions.qdq.formats import INT8, PRECISIONS
     help="auto writes the fastest that meets the floor, which may be FP16.",
 )
 @click.option(
+    "--block-size",
+    type=int,
+    metavar="128",
+    help="The weights that share a scale in INT4. Default: 128, or 64 where only that fits.",
+)
+@click.option(
     "--min-accuracy",
     type=float,
     metavar="0.99",
@@ -45,12 +51,10 @@ from trtregions.qdq.formats import INT8, PRECISIONS
 @flags.verbose
 @flags.config
 def command(model: str, **given: Any) -> None:
-    """Turn a float model into an INT8, FP8 or FP16 one. After an interruption, run it again."""
+    """Turn a float model into one in 4, 8 or 16 bits. After an interruption, run it again."""
     output.check_paths()
-    names = (
-        "calib calib_cache save_calib_cache precision min_accuracy min_agreement keep max_builds"
-    )
-    settings = flags.picked(given, *names.split())
+    names = "calib calib_cache save_calib_cache precision block_size min_accuracy min_agreement"
+    settings = flags.picked(given, *names.split(), "keep", "max_builds")
     with output.progress() as progress:
         result = trtregions.quantize(
             model, given["output"], flags.build_options(given), progress=progress, **settings

@@ -6,11 +6,15 @@ It is read once, since a loader script may give other values on a second run.
 import bisect
 import functools
 import math
+import operator
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import combinations, pairwise
 
 import numpy as np
 import onnx
 
+from trtregions.data.decoding import DECODING_NOTE, Decoding
 from trtregions.data.extras import by_sample, joined
 from trtregions.data.sources import Column, Data, Group, groups
 from trtregions.data.spool import Batch, Spool
@@ -21,22 +25,34 @@ from trtregions.graph.model import Graph
 from trtregions.graph.tensor_types import Shape
 
 Dims = tuple[int, ...]
+Axis = tuple[str, int]  # of an input
 
 
 class Samples:
     """The batches of the user's data, by index."""
 
-    def __init__(self, data: Data, graph: Graph, keep_labels: bool = False) -> None:
-        """Read all the data. With `keep_labels`, arrays that are no input stay in each batch."""
+    def __init__(
+        self, data: Data, graph: Graph, keep_labels: bool = False, decoding: Decoding | None = None
+    ) -> None:
+        """Read all the data. With `keep_labels`, arrays that are no input stay in each batch.
+
+        `decoding` completes the data of a decoder, where that lacks the KV cache.
+        """
         self._graph, self._spool = graph, Spool()
         self.inputs = list(graph.inputs)
         self.notes: list[str] = []
         self.all_shapes: list[dict[str, Dims]] = []  # of each batch's inputs
         self._starts, self._labels = [0], list[str]()  # each batch's first sample, and its file
+        self.cache_outputs: set[str] = set()  # of a cache that was filled here
+        self._continuing: set[int] = set()  # the batches that go on from the one before
         short: Batch = {}
         for group in groups(data, graph, self.notes):
+            if decoding and decoding.applies_to(group):
+                self._add_decoded(decoding, group)
+                continue
             for batch in _batches(group, graph, keep_labels):
                 short = self._store(batch, short, group.label)
+        self.notes += [DECODING_NOTE] if self.cache_outputs else []
         left = len(next(iter(short.values()))) if short else 0
         if not len(self):
             raise InputError(
@@ -55,6 +71,28 @@ class Samples:
     @functools.cached_property
     def digest(self) -> str:
         return self._spool.digest()
+
+    @property
+    def sequences(self) -> list[list[int]]:
+        """The batches, with those together that share their tokens. Most data has one in each."""
+        starts = [index for index in range(len(self)) if index not in self._continuing]
+        return [list(range(*ends)) for ends in pairwise([*starts, len(self)])]
+
+    @functools.cached_property
+    def sums(self) -> dict[Axis, tuple[Axis, Axis]]:
+        """The axes that are as long as two others together, like a mask of old and new tokens."""
+        alike: dict[Dims, list[Axis]] = defaultdict(list)
+        for name in self.inputs:
+            for axis, lengths in enumerate(
+                zip(*(own[name] for own in self.all_shapes), strict=False)
+            ):
+                alike[lengths].append((name, axis))
+        varying = [lengths for lengths in alike if len(set(lengths)) > 1]
+        return {
+            axis: (alike[a][0], alike[b][0])
+            for a, b in combinations(varying, 2)
+            for axis in alike.get(tuple(map(operator.add, a, b)), ())
+        }
 
     def numbers(self, batches: Iterable[int]) -> list[int]:
         """Return the places in the data, from 0, of these batches' samples."""
@@ -77,6 +115,13 @@ class Samples:
 
     def _batch_size(self) -> int | None:
         return next((known.shape[0] for known in self._graph.inputs.values() if known.shape), None)
+
+    def _add_decoded(self, decoding: Decoding, group: Group) -> None:
+        self.cache_outputs.update(entry.output for entry in decoding.decoder.cache.values())
+        for feeds in decoding.sequences(group):
+            self._continuing.update(range(len(self) + 1, len(self) + len(feeds)))
+            for batch in (batch for feed in feeds for batch in _batches(feed, self._graph, False)):
+                self._append(batch, group.label)
 
     def _append(self, batch: Batch, label: str) -> None:
         self._spool.append(batch)

@@ -34,6 +34,9 @@ class Column(NamedTuple):
     shape: tuple[int, ...]
     take: Callable[[int], Array]  # the next so many elements
 
+    def whole(self) -> Array:
+        return self.take(math.prod(self.shape)).reshape(self.shape)
+
 
 class Group(NamedTuple):
     """Arrays that belong together: one file's, or one feed's."""
@@ -82,8 +85,13 @@ def _feeds(label: str, feeds: Iterable[Any], folder: Path | None = None) -> Iter
                     f"{label} must give dictionaries of arrays by input name, "
                     f"not {type(feed).__name__}."
                 )
-            columns = _in_memory(feed)
-        yield Group(label, columns, is_feed=True)
+            group = feed_group(label, feed)
+        yield group
+
+
+def feed_group(label: str, feed: Mapping[str, Any]) -> Group:
+    """Return arrays that are meant to go into the model as they are."""
+    return Group(label, _in_memory(feed), is_feed=True)
 
 
 def _in_memory(arrays: Mapping[str, Any]) -> dict[str, Column]:

@@ -29,13 +29,14 @@ class Split(NamedTuple):
 
 def split(samples: Samples) -> Split:
     """Set a quarter aside as test samples. Two thirds of the rest set scales."""
-    order, rows = list(range(len(samples))), samples.rows(samples[0])
+    order, rows = samples.sequences, samples.rows(samples[0])
     random.Random(0).shuffle(order)  # Data is often sorted, or cycles through its classes.
     tests = max(round(len(order) * TEST_SHARE), 1) if order[1:] else 0
     rest = order[: len(order) - tests]
     scales = min(math.ceil(len(rest) * 2 / 3), max(_MOST_SAMPLES_FOR_SCALES // rows, 1))
     judged = max(len(rest) - scales, math.ceil(_FEWEST_SAMPLES_TO_JUDGE / rows))
-    return Split(sorted(rest[:scales]), sorted(rest[-judged:]), sorted(order[len(rest) :]))
+    parts = rest[:scales], rest[-judged:], order[len(rest) :]
+    return Split(*(sorted(batch for sequence in part for batch in sequence) for part in parts))
 
 
 def unsplit(samples: Samples) -> Split:

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from trtregions.engine.job import Job
 from trtregions.errors import InputError
+from trtregions.targets import facts
 
 STRONG = "--stronglyTyped"
-_FIRST_SM_WITH_BF16 = 80
 # trtexec sets precisions for these, which strong typing forbids.
 _NEED_WEAK_TYPING = frozenset(
     {"--useDLACore", "--precisionConstraints", "--layerPrecisions", "--layerOutputTypes", "--calib"}
@@ -50,7 +50,7 @@ def builder_flags(job: Job, can: Abilities) -> list[str]:
     is_weak = can.weak_typing and not job.strongly_typed and (asks_weak or is_usual)
     if can.strong_typing and not is_weak:
         return [STRONG]
-    has_bf16 = can.bf16 and (job.sm or _FIRST_SM_WITH_BF16) >= _FIRST_SM_WITH_BF16
+    has_bf16 = can.bf16 and (not job.sm or job.sm >= facts.FIRST_SM["bf16"])
     # Without Q/DQ, INT8 needs ranges. trtexec reads them or makes them up; the bindings fail.
     is_implicit = job.backend == "trtexec" and not job.quantized_types
     asks_int8 = job.int8 or job.best or "--calib" in passed_on

@@ -9,6 +9,7 @@ from trtregions.graph import ops
 from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations
 from trtregions.match.attribution import Attribution
+from trtregions.qdq.formats import NVFP4
 from trtregions.qdq.pairs import pair_before, scale_key
 
 
@@ -28,6 +29,8 @@ def copies(attribution: Attribution) -> Iterator[Site]:
         elif not at_edge and all(n.op in ops.VIEW | ops.CAST for n in members) and layer.only_moves:
             readers = (k for t in layer.outputs for k in attribution.readers.get(t.name, ()))
             reader = next((k for k in readers if k.nodes), None)
+            if reader and reader.precision == NVFP4.dtype:
+                continue  # Its block scales are always rearranged.
             served = (
                 [n for n in attribution.members(reader) if attribution.is_scored(n)]
                 if reader

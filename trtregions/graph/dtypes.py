@@ -9,9 +9,11 @@ FROM_ONNX = {
 }  # fmt: skip
 TO_ONNX = {name: code for code, name in FROM_ONNX.items()}
 
-FLOAT = frozenset({"fp16", "bf16", "fp32", "fp64"})
+HALF = frozenset({"fp16", "bf16"})
+FLOAT = HALF | {"fp32", "fp64"}
 LOW_PRECISION = frozenset({"int8", "uint8", "fp8", "int4", "fp4"})
 FP16_MAX = 65504.0
+LARGEST = {"fp16": FP16_MAX, "bf16": 3.38e38, "fp32": 3.4e38}
 
 _BITS = {
     **dict.fromkeys(("int2", "uint2"), 2),

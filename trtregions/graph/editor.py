@@ -112,13 +112,25 @@ class Editor:
         self, op: str, stem: str, inputs: Sequence[str], scope: int = 0, **attributes: Any
     ) -> str:
         """Add a node, and return its output. It lies in `scope`, or deeper where an input does."""
+        return self.node_with_outputs(op, stem, inputs, 1, scope, **attributes)[0]
+
+    def node_with_outputs(
+        self, op: str, stem: str, inputs: Sequence[str], count: int, scope: int, **attributes: Any
+    ) -> list[str]:
+        """Add a node that has `count` outputs, and return them."""
         name = self._names.fresh(f"{stem}_{op}")
-        output = self._names.fresh(f"{name}_output")
-        node = onnx.helper.make_node(op, inputs, [output], name, **attributes)
+        outputs = [self._names.fresh(f"{name}_output") for _ in range(count)]
+        node = onnx.helper.make_node(op, inputs, outputs, name, **attributes)
+        if node.domain and all(known.domain != node.domain for known in self._model.opset_import):
+            self._model.opset_import.add(domain=node.domain, version=1)
         scope = max([scope, *map(self.scope_of, inputs)])
         self._members[scope].append(node)
         self._register(node, scope)
-        return output
+        return outputs
+
+    def inherit_name(self, new: str, old: str) -> None:
+        """Give a new node the name of the one that it replaces."""
+        self._nodes[new].name, self._nodes[old].name = self._nodes[old].name, ""
 
     def finish(self) -> Graph:
         """Return the edited model, whole."""

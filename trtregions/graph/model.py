@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from functools import cached_property
 
+from trtregions.graph import ops
 from trtregions.graph.shapes import infer_types
 from trtregions.graph.tensor_types import UNKNOWN, Shape, TensorType
 from trtregions.graph.topology import Topology
@@ -30,10 +31,20 @@ class Graph(Topology):
     def types(self) -> dict[str, TensorType]:
         return infer_types(self)
 
+    @cached_property
+    def has_int4_weights(self) -> bool:
+        return any(n.op in ops.DEQUANTIZE and self.dtype(n.input(0)) == "int4" for n in self.nodes)
+
+    @property
+    def as_declared(self) -> Graph:
+        """This graph with only the sizes that hold for every input."""
+        return self._sized({}) if self.input_shapes else self
+
     def with_input_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
         """Return this graph with sizes for its dynamic inputs, and for results of unknown size."""
-        if not shapes:
-            return self
+        return self._sized(shapes) if shapes else self
+
+    def _sized(self, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
         fixed = copy.copy(self)
         fixed.input_shapes = dict(shapes)
         fixed.__dict__.pop("types", None)

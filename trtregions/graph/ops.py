@@ -6,10 +6,8 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-QUANTIZE = names(
-    "QuantizeLinear TRT_FP8QuantizeLinear TRT_INT4QuantizeLinear TRT_FP4DynamicQuantize "
-    "TRT_MXFP8DynamicQuantize"
-)
+DYNAMIC_QUANTIZE = names("TRT_FP4DynamicQuantize TRT_MXFP8DynamicQuantize")
+QUANTIZE = DYNAMIC_QUANTIZE | names("QuantizeLinear TRT_FP8QuantizeLinear TRT_INT4QuantizeLinear")
 DEQUANTIZE = names(
     "DequantizeLinear TRT_FP8DequantizeLinear TRT_INT4DequantizeLinear TRT_MXFP8DequantizeLinear"
 )
@@ -26,6 +24,7 @@ MATMUL = names("MatMul Gemm")
 CONV_MATMUL = CONV | MATMUL
 HAS_8_BIT_KERNELS = CONV_MATMUL | {"Einsum"}
 COMPOSITE = names("Attention")  # which a compiler may split into several kernels
+QUANTIZED_ATTENTION = names("TRT_QuantizedAttention")
 WINDOW_POOL = names("MaxPool AveragePool LpPool")
 GLOBAL_POOL = names("GlobalAveragePool GlobalMaxPool GlobalLpPool")
 POOL = WINDOW_POOL | GLOBAL_POOL

@@ -110,10 +110,13 @@ class _Inference:
         operands = [self.types.get(tensor, UNKNOWN) for tensor in node.inputs]
         if operands and node.op in ops.SAME_TYPE_AS_INPUT:
             return operands[:1]
-        if len(operands) > 1 and node.op in ops.QDQ:
-            # A dynamic quantizer also writes its block scales.
+        if operands and node.op in ops.DYNAMIC_QUANTIZE:
             scales = TensorType(dtypes.FROM_ONNX.get(node.attrs.get("scale_type", 0)), None)
             return [TensorType(self._quantized_type(node, operands), operands[0].shape), scales]
+        if len(operands) > 1 and node.op in ops.QDQ:
+            return [TensorType(self._quantized_type(node, operands), operands[0].shape)]
+        if len(operands) > 2 and node.op in ops.QUANTIZED_ATTENTION:
+            return [_attended(node, operands[0], operands[2])]
         if node.op in ops.ARITHMETIC and len(operands) == 2 and _absorbs(*operands):
             return operands[:1]
         if node.op in ops.CONTROL_FLOW:
@@ -174,6 +177,15 @@ def _results_of_bodies(
         for body, own in zip(bodies, results, strict=True)
         for position, known in enumerate(own)
     ]
+
+
+def _attended(node: Node, query: TensorType, value: TensorType) -> TensorType:
+    """Return the type of attention's result: the query's, with the value's size for each head."""
+    if not query.shape or not value.shape or not value.shape[-1]:
+        return TensorType(query.dtype, None)
+    heads = (node.attrs.get(f"{side}_num_heads", 1) for side in ("q", "kv"))
+    queries, keys = heads if len(query.shape) == 3 else (1, 1)
+    return TensorType(query.dtype, (*query.shape[:-1], value.shape[-1] * queries // max(keys, 1)))
 
 
 def _static_type(

@@ -10,9 +10,9 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from trtregions.graph import constants, dtypes, ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
+from trtregions.graph.widening import widen
 
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "softmax_precision")
 _IR_VERSION = 10
 
 
@@ -36,7 +36,7 @@ def node_as_model(
     proto.CopyFrom(graph.proto.graph.node[node.id])
     for field in ("name", "doc_string", "metadata_props"):
         proto.ClearField(field)
-    _widen(proto, graph)
+    widen(proto, graph, _HALVES)
     count = len(operands) - len(node.captures)
     proto.input[:] = [f"trtregions_input_{i}" if operands[i] else "" for i in range(count)]
     names = [*filter(None, proto.input), *node.captures]
@@ -63,25 +63,3 @@ def _declared(name: str, operand: Operand, has_rank: bool) -> onnx.ValueInfoProt
     if operand.rank is None:
         return helper.make_tensor_sequence_value_info(name, code, None)
     return helper.make_tensor_value_info(name, code, [None] * operand.rank if has_rank else None)
-
-
-def _widen(top: NodeProto, graph: Graph) -> None:
-    """Turn the half types in a node's attributes and subgraphs into FP32."""
-    tensors = []
-    for node in (top, *constants.inner_nodes(top)):
-        for attribute in node.attribute:
-            if attribute.name in _TYPE_ATTRIBUTES and attribute.i in _HALVES:
-                attribute.i = TensorProto.FLOAT
-            elif attribute.type == attribute.TENSOR:
-                tensors.append(attribute.t)
-        for inner in constants.subgraphs(node):
-            tensors += inner.initializer
-            for value in (*inner.input, *inner.output, *inner.value_info):
-                if value.type.tensor_type.elem_type in _HALVES:
-                    value.type.tensor_type.elem_type = TensorProto.FLOAT
-    for tensor in tensors:
-        if constants.is_external(tensor):
-            constants.embed(tensor, graph.constants.external_bytes(tensor) or b"")
-        if tensor.data_type in _HALVES:
-            values = onnx.numpy_helper.to_array(tensor).astype(np.float32)
-            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))

@@ -54,6 +54,17 @@ class Attribution:
         in_float = node.op in ops.CONV_MATMUL and not self.is_low_precision(node)
         return self.expected(node).weight_only if in_float else None
 
+    @cached_property
+    def narrow_layers(self) -> dict[str, str]:
+        """The type of each Conv and MatMul, by key, whose weights at least are quantized."""
+        found = {
+            node.key: self.precision_of(node)
+            if self.is_low_precision(node)
+            else self.weight_only(node)
+            for node in self.graph.working_nodes(ops.CONV_MATMUL)
+        }
+        return {key: dtype for key, dtype in found.items() if dtype}
+
     def kernel_of(self, node: Node) -> Kernel | None:
         """Return the kernel that computes a node, or None if it has none that is known."""
         home = self.homes[node.id]

@@ -5,7 +5,8 @@ from trtregions.graph import ops
 from trtregions.graph.load import without_functions
 from trtregions.graph.model import Graph
 from trtregions.graph.subgraphs import flattened
-from trtregions.plan.half_precision import with_fp16
+from trtregions.plan.attention import without_quantized_attention
+from trtregions.plan.half_precision import with_halves
 from trtregions.plan.lift import lift
 from trtregions.plan.lower import lower
 from trtregions.plan.plan import Plan
@@ -13,7 +14,7 @@ from trtregions.plan.plan import Plan
 
 def baseline_plan(graph: Graph) -> Plan:
     """Return the plan of a model without its pairs, in FP16."""
-    return with_fp16(lift(without_functions(graph)).only([]), {})
+    return with_halves(lift(without_quantized_attention(without_functions(graph))).only([]), {})
 
 
 def float_baseline(graph: Graph, real_weights: bool) -> Graph:
@@ -38,4 +39,4 @@ def with_fp16_remainder(graph: Graph) -> Graph:
     computing = flat.working_nodes((ops.COMPUTES | ops.HEAVY) - ops.CAST)
     if not any(flat.dtype(node.output) == "fp32" for node in computing):
         return graph
-    return lower(with_fp16(lift(without_functions(graph)), {})).model
+    return lower(with_halves(lift(without_functions(graph)), {})).model

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.qdq.scales import ScaleGroup
@@ -32,6 +33,7 @@ class Quantizer:
     site: str = ""  # the key of the pair that it was lifted from
     is_stored: bool = False  # the file holds its codes, so nothing is rounded anew
     dq_group: ScaleGroup | None = None  # where the file's DQ has another scale than its Q
+    codes: Array | None = None  # of a weight, where they were chosen and are not just the nearest
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Narrows FP32 nodes to FP16, in a plan and in the model that it lowers to.
+"""Narrows FP32 nodes to FP16 or BF16, in a plan and in the model that it lowers to.
 
 A model's inputs and outputs keep their types, and so do those of its subgraphs.
 """
@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from trtregions.graph import constants, ops
+from trtregions.graph import constants, dtypes, ops
 from trtregions.graph.constants import Array
 from trtregions.graph.dtypes import FP16_MAX
 from trtregions.graph.editor import Editor
@@ -23,25 +23,28 @@ from trtregions.plan.plan import Plan, Reason
 from trtregions.qdq.scales import numpy_type
 
 _FP16_SMALLEST = 2.0**-24
+_IN_SCHEMAS = {"fp16": "tensor(float16)", "bf16": "tensor(bfloat16)"}
 
 
-def with_fp16(plan: Plan, fp32_reasons: Mapping[str, Reason]) -> Plan:
-    """Return the plan with all its FP32 nodes in FP16, except those in `fp32_reasons`."""
-    narrowed = dict.fromkeys(_narrowed_nodes(plan.graph, fp32_reasons), "fp16")
+def with_halves(plan: Plan, fp32_reasons: Mapping[str, Reason], half: str = "fp16") -> Plan:
+    """Return the plan with all its FP32 nodes in `half`, except those in `fp32_reasons`."""
+    narrowed = dict.fromkeys(_narrowed_nodes(plan.graph, fp32_reasons, half), half)
     changes: dict[Edge, Quantizer] = {}
     for quantizer, edges in plan.edges.items():
         # A Cast between a layer and its pairs would hide them.
         readers = plan.layers(quantizer) or plan.readers(quantizer)
         is_wide = any(reader.key in fp32_reasons for reader in readers)
-        if quantizer.float_type == "fp32" and not is_wide:
-            changes |= dict.fromkeys(edges, replace(quantizer, float_type="fp16"))
+        has_fp32_scales = bool(quantizer.group.format.scale_dtype and not quantizer.site)
+        if quantizer.float_type == "fp32" and not is_wide and not has_fp32_scales:
+            changes |= dict.fromkeys(edges, replace(quantizer, float_type=half))
     return replace(plan.assign(changes), float_types=narrowed, fp32_reasons=fp32_reasons)
 
 
 def in_type(values: Array, float_type: str) -> Array:
     """Convert a constant to a float type. A finite value stays finite."""
-    if float_type == "fp16":
-        values = np.where(np.isinf(values), values, values.clip(-FP16_MAX, FP16_MAX))
+    if float_type in dtypes.HALF:
+        most = dtypes.LARGEST[float_type]
+        values = np.where(np.isinf(values), values, values.clip(-most, most))
     return np.asarray(values).astype(numpy_type(float_type), copy=False)
 
 
@@ -57,23 +60,24 @@ def fp32_inputs(graph: Graph, node: Node) -> list[int]:
     return [i for i, t in enumerate(node.inputs) if graph.dtype(t) == "fp32" and i not in sizes]
 
 
-def narrow_to_fp16(
-    graph: Graph, editor: Editor, stays: Container[str], is_outline: bool
+def narrow_to_halves(
+    graph: Graph, editor: Editor, stays: Container[str], half: str, is_outline: bool
 ) -> dict[str, str]:
     """Convert a model's FP32 nodes, except `stays`. Return the outputs that got a new name.
 
     `graph` is the flat view of the editor's model. An outline reads no large constant.
     """
-    narrowed, renamed = _narrowed_nodes(graph, stays), dict[str, str]()
-    halves: dict[str, str] = {}  # an FP32 tensor, and its FP16 counterpart
-    widened: dict[str, str | None] = {}  # a tensor that is FP16 now, and its Cast back
+    narrowed, renamed = _narrowed_nodes(graph, stays, half), dict[str, str]()
+    code = dtypes.TO_ONNX[half]
+    halves: dict[str, str] = {}  # an FP32 tensor, and its narrow counterpart
+    widened: dict[str, str | None] = {}  # a tensor that is narrow now, and its Cast back
 
     def half_of(tensor: str) -> str:
         if tensor not in halves:
             halves[tensor] = (
-                editor.constant(f"{tensor}_fp16", _half_constant(graph, tensor, is_outline))
+                editor.constant(f"{tensor}_{half}", _half_constant(graph, tensor, half, is_outline))
                 if tensor in graph.constants
-                else editor.node("Cast", tensor, [tensor], to=TensorProto.FLOAT16)
+                else editor.node("Cast", tensor, [tensor], to=code)
             )
         return halves[tensor]
 
@@ -87,7 +91,7 @@ def narrow_to_fp16(
         for position, tensor in enumerate(own_inputs(graph, node)):
             scale = parameter(graph, node, 1) if node.op in ops.QDQ and position == 1 else None
             if position not in positions:
-                if tensor in widened and node.op not in ops.READS_ONLY_SHAPE:
+                if tensor in widened and node.op not in ops.READS_ONLY_SHAPE | ops.DYNAMIC_QUANTIZE:
                     editor.rewire(node.key, position, wide_of(tensor))
             elif scale is not None:
                 editor.rewire(node.key, 1, editor.constant(f"{tensor}_fp16", scale_in_fp16(scale)))
@@ -95,30 +99,30 @@ def narrow_to_fp16(
                 editor.rewire(node.key, position, half_of(tensor))
         for tensor in _fp32_outputs(graph, node) if node.key in narrowed else ():
             for name in node.attrs.keys() & {"to", "output_dtype"}:
-                editor.set_attribute(node.key, name, TensorProto.FLOAT16)
+                editor.set_attribute(node.key, name, code)
             is_captured = any(tensor in reader.captures for reader in graph.consumers(tensor))
             if tensor in editor.outputs or is_captured:
-                halves[tensor] = renamed[tensor] = editor.rename_output(tensor, f"{tensor}_fp16")
+                halves[tensor] = renamed[tensor] = editor.rename_output(tensor, f"{tensor}_{half}")
                 editor.define(tensor, "Cast", [halves[tensor]], to=TensorProto.FLOAT)
             else:
                 halves[tensor], widened[tensor] = tensor, None
-                editor.retype(tensor, TensorProto.FLOAT16)
+                editor.retype(tensor, code)
     return renamed
 
 
-def _half_constant(graph: Graph, tensor: str, is_outline: bool) -> Array | TensorProto:
+def _half_constant(graph: Graph, tensor: str, half: str, is_outline: bool) -> Array | TensorProto:
     dims = [dim or 1 for dim in graph.shape(tensor) or ()]
     is_read = not is_outline or constants.is_small(dims)
     value = graph.constants.value(tensor, limit=None) if is_read else None
-    return constants.absent(dims, "fp16") if value is None else in_type(value, "fp16")
+    return constants.absent(dims, half) if value is None else in_type(value, half)
 
 
 def _fp32_outputs(graph: Graph, node: Node) -> list[str]:
     return [tensor for tensor in node.outputs if graph.dtype(tensor) == "fp32"]
 
 
-def _narrowed_nodes(graph: Graph, stays: Container[str]) -> dict[str, None]:
-    """Return the keys of the nodes that can compute in FP16, in order."""
+def _narrowed_nodes(graph: Graph, stays: Container[str], half: str) -> dict[str, None]:
+    """Return the keys of the nodes that can compute in `half`, in order."""
     narrowed: dict[str, None] = {}
 
     def is_narrowed(tensor: str) -> bool:
@@ -132,7 +136,7 @@ def _narrowed_nodes(graph: Graph, stays: Container[str]) -> dict[str, None]:
             if not source or source.op not in ops.QDQ or source.key in stays:
                 continue
         makes_floats = node.op == "Cast" and node.id in graph.working and _fp32_outputs(graph, node)
-        if not makes_floats and not _has_fp16_form(graph, node):
+        if not makes_floats and not _has_half_form(graph, node, half):
             continue
         is_comparison = not _fp32_outputs(graph, node) and node.op not in ops.QDQ
         operands = (t for t in graph.activations(node) if graph.dtype(t) == "fp32")
@@ -141,8 +145,8 @@ def _narrowed_nodes(graph: Graph, stays: Container[str]) -> dict[str, None]:
     return narrowed
 
 
-def _has_fp16_form(graph: Graph, node: Node) -> bool:
-    """Tell whether a node reads FP32 data, and would write FP16 if it read that."""
+def _has_half_form(graph: Graph, node: Node, half: str) -> bool:
+    """Tell whether a node reads FP32 data, and would write `half` if it read that."""
     wide = fp32_inputs(graph, node)
     if node.op in ops.QDQ or not wide:
         return bool(wide)
@@ -162,4 +166,4 @@ def _has_fp16_form(graph: Graph, node: Node) -> bool:
         for i, tensor in enumerate(node.outputs)
         if graph.dtype(tensor) == "fp32"
     )
-    return follow and all("tensor(float16)" in operand.types for operand in formal)
+    return follow and all(_IN_SCHEMAS[half] in operand.types for operand in formal)

@@ -86,7 +86,7 @@ class _Lifter:
 
     def _quantizer_for(self, site: QdqSite) -> Quantizer | None:
         flat, first = self._flat, site.first
-        is_dynamic = "Dynamic" in first.op
+        is_dynamic = first.op in ops.DYNAMIC_QUANTIZE
         own = [first] if is_dynamic else site.nodes
         if not all(flat.is_constant(t) for node in own for t in node.inputs[1:3] if t):
             return None

@@ -11,13 +11,14 @@ from functools import cached_property
 import numpy as np
 
 from trtregions.graph import constants, dtypes, ops
+from trtregions.graph.constants import Array
 from trtregions.graph.editor import Editor
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.subgraphs import flattened
 from trtregions.graph.walks import Port, ports_reading
 from trtregions.plan.float_model import Edge, Quantizer
-from trtregions.plan.half_precision import in_type, narrow_to_fp16
+from trtregions.plan.half_precision import in_type, narrow_to_halves
 from trtregions.plan.lift import parameters_of
 from trtregions.plan.pair_writer import PairWriter
 from trtregions.plan.plan import Plan
@@ -114,7 +115,9 @@ class _Lowering:
         if plan.float_types:
             graph = editor.view()
             editor = Editor(graph)
-            renamed = narrow_to_fp16(flattened(graph), editor, self._fp32_nodes(), self._is_outline)
+            renamed = narrow_to_halves(
+                flattened(graph), editor, self._fp32_nodes(), plan.half, self._is_outline
+            )
         pairs = {q: [renamed.get(key, key) for key in keys] for q, keys in self._pairs.items()}
         graph = flattened(editor.view() if self._is_outline else editor.finish())
         return Lowered(plan, graph, pairs, renamed)
@@ -180,13 +183,21 @@ class _Lowering:
         scopes = {self._editor.scope_of(key) for key, _ in plan.edges[quantizer]}
         scope = scopes.pop() if len(scopes) == 1 else 0
         float_type = float_type_of(plan.graph, quantizer.tensor)
+        dims = [dim or 1 for dim in plan.graph.shape(quantizer.tensor) or ()]
+        if group.is_dynamic:
+            return writer.add_dynamic(self._unrounded(edge), group, float_type, scope)
         was_stored = quantizer.tensor in self._model.stored_weights and group.scale is not None
-        if was_stored and writer.can_store(group, float_type) and not self._is_outline:
-            values = plan.adjusted(edge, plan.constant(quantizer.tensor))
-            return [writer.add_stored(quantizer.tensor, values, group, float_type, scope)]
-        shape = plan.graph.shape(quantizer.tensor) or ()
-        channels = 1 if group.axis is None or not shape else shape[group.axis] or 1
-        return writer.add(self._unrounded(edge, folded=True), group, float_type, channels, scope)
+        has_codes = quantizer.codes is not None or (was_stored and not self._is_outline)
+        if group.block_size or (has_codes and writer.can_store(group, float_type)):
+            codes = None if self._is_outline else self._codes(quantizer, edge)
+            return writer.add_stored(quantizer.tensor, codes, dims, group, float_type, scope)
+        return writer.add(self._unrounded(edge, folded=True), group, float_type, dims, scope)
+
+    def _codes(self, quantizer: Quantizer, edge: Edge) -> Array:
+        if quantizer.codes is not None:
+            return quantizer.codes
+        values = self._plan.adjusted(edge, self._plan.constant(quantizer.tensor))
+        return quantizer.group.quantize(values.astype(np.float32, copy=False))
 
     def _update_pair(self, quantizer: Quantizer, site: QdqSite, edge: Edge) -> None:
         """Bring one of the source's pairs up to date with the plan."""
@@ -199,9 +210,12 @@ class _Lowering:
         for node in site.nodes:
             self._writer.respell(node, group)
         if not site.q:
-            values = plan.adjusted(edge, plan.constant(quantizer.tensor))
-            codes = self._writer.codes(f"{site.first.input(0)}_requantized", values, group)
-            editor.rewire(site.first.key, 0, codes)
+            stem = f"{site.first.input(0)}_requantized"
+            editor.rewire(
+                site.first.key,
+                0,
+                self._writer.codes(stem, self._codes(quantizer, edge), group.format),
+            )
         for node in (site.q, *site.between) if site.q else ():
             for tensor in node.outputs:
                 editor.retype(tensor, None)

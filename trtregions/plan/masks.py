@@ -16,7 +16,7 @@ from trtregions.graph.subgraphs import flattened, with_unique_tensors
 from trtregions.graph.walks import origin
 from trtregions.plan.constants import known_value
 
-_MASK = FP16_MAX / 2  # so that two masks can be added
+MASKED = FP16_MAX / 2  # so that two masks can be added
 
 
 def with_finite_masks(model: Graph) -> Graph:
@@ -46,7 +46,7 @@ def with_finite_masks(model: Graph) -> Graph:
         tensor = node.output if position is None else node.input(position)
         if not masked.any() or graph.dtype(tensor) != "fp32":
             continue
-        finite = np.where(masked, np.sign(value) * _MASK, value).astype(np.float32)
+        finite = np.where(masked, np.sign(value) * MASKED, value).astype(np.float32)
         written[tensor] = written.get(tensor) or editor.constant(f"{tensor}_finite", finite)
         if position is None:
             editor.set_attribute(node.key, "value", numpy_helper.from_array(finite))

@@ -1,5 +1,6 @@
 """Spells Q/DQ pairs in ONNX. Only `lower` uses it, and nothing else writes such nodes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ from trtregions.graph.constants import Array
 from trtregions.graph.editor import Editor
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
-from trtregions.qdq.formats import FIRST_OPSET_WITH_HALF_SCALES, Format
+from trtregions.qdq.formats import BY_DTYPE, FIRST_OPSET_WITH_HALF_SCALES, Format
 from trtregions.qdq.scales import ScaleGroup, float_type_of, numpy_type
+
+_NVIDIA = "trt"  # the domain of its operators
 
 
 class UncalibratedError(ValueError):
@@ -28,17 +31,17 @@ class PairWriter:
         self._absent: dict[tuple[ScaleGroup, str], str] = {}
 
     def add(
-        self, tensor: str, group: ScaleGroup, float_type: str, channels: int, scope: int
+        self, tensor: str, group: ScaleGroup, float_type: str, dims: Sequence[int], scope: int
     ) -> list[str]:
         """Add a Q and a DQ after `tensor`. Return the new nodes' outputs, in order."""
         editor, attributes = self._editor, _attributes(group)
         if (domain := self._custom_domain(group.format)) is not None:
-            scale, written = self._scale(tensor, group, float_type, channels), [tensor]
+            scale, written = self._scale(tensor, group, float_type, dims), [tensor]
             for op in group.format.custom_ops or ():
                 reads = [written[-1], scale]
                 written.append(editor.node(op, reads[0], reads, scope, domain=domain, **attributes))
             return written[1:]
-        parameters = self._parameters(tensor, group, self._scale_type(float_type), channels)
+        parameters = self._parameters(tensor, group, self._scale_type(float_type), dims)
         written = [tensor]
 
         def append(op: str, *more: str, **own: Any) -> None:
@@ -59,25 +62,76 @@ class PairWriter:
         return not is_custom and self._scale_type(float_type) == float_type
 
     def add_stored(
-        self, stem: str, values: Array, group: ScaleGroup, float_type: str, scope: int
-    ) -> str:
-        """Add a weight's codes and their DQ, and return the DQ's output."""
-        codes = self.codes(f"{stem}_quantized", values, group)
-        parameters = self._parameters(codes, group, float_type, 0)
-        return self._editor.node(
-            "DequantizeLinear", codes, [codes, *parameters], scope, **_attributes(group)
+        self,
+        stem: str,
+        codes: Array | None,
+        dims: Sequence[int],
+        group: ScaleGroup,
+        float_type: str,
+        scope: int,
+    ) -> list[str]:
+        """Add a weight's codes and what expands them. Return the new nodes' outputs, in order."""
+        editor, name = self._editor, f"{stem}_quantized"
+        stored = (
+            editor.constant(name, constants.absent(dims, group.format.dtype))
+            if codes is None
+            else self.codes(name, codes, group.format)
         )
+        if scales := BY_DTYPE.get(group.format.scale_dtype or ""):
+            outer = ScaleGroup(scales, group.outer_scale)
+            name = f"{stem}_block_scales"
+            blocks = (
+                editor.constant(name, constants.absent(group.scale_shape(dims), scales.dtype))
+                if codes is None or group.scale is None
+                else self.codes(name, outer.quantize(group.scale), scales)
+            )
+            scale = self._scale(stored, outer, "fp32", ())
+            return self._expand_twice(stored, blocks, scale, group, float_type, scope)
+        if group.block_size:
+            parameters = [self._scale(stored, group, float_type, dims)]
+        else:
+            parameters = self._parameters(stored, group, float_type, dims)
+        reads = [stored, *parameters]
+        return [editor.node("DequantizeLinear", stored, reads, scope, **_attributes(group))]
 
-    def codes(self, stem: str, values: Array, group: ScaleGroup) -> str:
-        """Add a weight's codes as a constant."""
-        codes = group.quantize(values.astype(np.float32))
-        return self._editor.constant(stem, codes.astype(numpy_type(group.format.dtype)))
+    def add_dynamic(self, tensor: str, group: ScaleGroup, float_type: str, scope: int) -> list[str]:
+        """Add the nodes that quantize an activation in blocks as it runs, and expand it again."""
+        codes, scale = group.format, self._scale(tensor, group, "fp32", ())
+        assert codes.dynamic_op and codes.scale_dtype
+        values, blocks = self._editor.node_with_outputs(
+            codes.dynamic_op,
+            tensor,
+            [tensor, scale],
+            2,
+            scope,
+            domain=_NVIDIA,
+            scale_type=dtypes.TO_ONNX[codes.scale_dtype],
+            **_attributes(group),
+        )
+        return [values, *self._expand_twice(values, blocks, scale, group, float_type, scope)]
+
+    def codes(self, stem: str, codes: Array, of: Format) -> str:
+        """Add codes as a constant."""
+        return self._editor.constant(stem, codes.astype(numpy_type(of.dtype), copy=False))
+
+    def _expand_twice(
+        self, codes: str, blocks: str, scale: str, group: ScaleGroup, float_type: str, scope: int
+    ) -> list[str]:
+        """Add a DQ for the blocks' scales and one for the codes. NVIDIA has both in FP32."""
+        add = self._editor.node
+        written = [add("DequantizeLinear", blocks, [blocks, scale], scope)]
+        written.append(
+            add("DequantizeLinear", codes, [codes, *written], scope, **_attributes(group))
+        )
+        if float_type != "fp32":
+            written.append(add("Cast", codes, written[-1:], to=dtypes.TO_ONNX[float_type]))
+        return written
 
     def respell(self, node: Node, group: ScaleGroup) -> None:
         """Give one of the model's Q or DQ nodes a group's parameters, as all parsers take."""
         editor, is_q = self._editor, node.op in ops.QUANTIZE
         float_type = float_type_of(self._graph, node.input(1) if is_q else node.output)
-        scale, zero_point = self._parameters(node.name, group, float_type, 0)
+        scale, zero_point = self._parameters(node.name, group, float_type, ())
         editor.rewire(node.key, 1, scale)
         editor.set_attribute(node.key, "axis", group.axis)
         if node.op in ops.STANDARD_QDQ:
@@ -86,23 +140,23 @@ class PairWriter:
             editor.set_attribute(node.key, "output_dtype", None)
 
     def _parameters(
-        self, stem: str, group: ScaleGroup, float_type: str, channels: int
+        self, stem: str, group: ScaleGroup, float_type: str, dims: Sequence[int]
     ) -> list[str]:
-        scale = self._scale(stem, group, float_type, channels)
-        zero_point = np.zeros(_scale_shape(group, channels)) + (
+        scale = self._scale(stem, group, float_type, dims)
+        zero_point = np.zeros(_scale_shape(group, dims)) + (
             0 if group.zero_point is None else group.zero_point
         )
         typed = np.asarray(zero_point).astype(numpy_type(group.format.dtype))
         return [scale, self._editor.constant(f"{stem}_zero_point", typed)]
 
-    def _scale(self, stem: str, group: ScaleGroup, float_type: str, channels: int) -> str:
+    def _scale(self, stem: str, group: ScaleGroup, float_type: str, dims: Sequence[int]) -> str:
         if group.scale is not None:
             typed = np.asarray(group.scale).astype(numpy_type(float_type))
             return self._editor.constant(f"{stem}_scale", typed)
         if not self._is_outline:
             raise UncalibratedError(f"The scale of {stem} was never calibrated.")
         if (group, float_type) not in self._absent:
-            absent = constants.absent(_scale_shape(group, channels), float_type)
+            absent = constants.absent(_scale_shape(group, dims), float_type)
             self._absent[group, float_type] = self._editor.constant(f"{stem}_scale", absent)
         return self._absent[group, float_type]
 
@@ -117,10 +171,8 @@ class PairWriter:
         return next(map(self._graph.domain, own), None)
 
 
-def _scale_shape(group: ScaleGroup, channels: int) -> tuple[int, ...]:
-    if group.scale is not None:
-        return group.scale.shape
-    return () if group.is_per_tensor else (channels,)
+def _scale_shape(group: ScaleGroup, dims: Sequence[int]) -> tuple[int, ...]:
+    return group.scale_shape(dims) if group.scale is None else group.scale.shape
 
 
 def _attributes(group: ScaleGroup) -> dict[str, Any]:

@@ -48,6 +48,7 @@ class Plan:
     weights: Mapping[str, Array] = field(default_factory=dict)  # originals of stored weights
     float_types: Mapping[str, str] = field(default_factory=dict)  # of FP32 nodes that are narrowed
     float_reasons: Mapping[str, Reason] = field(default_factory=dict)  # why not quantized
+    fallback_reasons: Mapping[str, Reason] = field(default_factory=dict)  # why 8 bits, not 4
     fp32_reasons: Mapping[str, Reason] = field(default_factory=dict)  # why not narrowed
     respelled: frozenset[str] = frozenset()  # Q/DQ nodes to write in the form that all parsers take
 
@@ -66,6 +67,11 @@ class Plan:
     @property
     def is_calibrated(self) -> bool:
         return all(each.site or each.group.scale is not None for each in self.edges)
+
+    @property
+    def half(self) -> str:
+        """The type that its narrowed nodes have."""
+        return next(iter(self.float_types.values()), "fp16")
 
     @cached_property
     def shifts(self) -> Mapping[Edge, Array]:
@@ -106,6 +112,16 @@ class Plan:
     def explain(self, reasons: Mapping[str, Reason]) -> Plan:
         """Return the plan with reasons for more of the nodes that are in float."""
         return replace(self, float_reasons={**self.float_reasons, **reasons})
+
+    def borrow(self, other: Plan, reasons: Mapping[str, Reason]) -> Plan:
+        """Return the plan with the layers in `reasons` quantized as `other` has them."""
+        quantizers = {e: each for e, each in other.quantizers.items() if e.node in reasons}
+        corrections = {key: c for key, c in other.bias_corrections.items() if key in reasons}
+        return replace(
+            self.assign(quantizers),
+            bias_corrections={**self.bias_corrections, **corrections},
+            fallback_reasons={**self.fallback_reasons, **reasons},
+        )
 
     # Types and values
 
@@ -188,7 +204,7 @@ class Plan:
                 )
 
         for each, edges in self.edges.items():
-            add(edges, each.float_type, each.is_stored, *vars(each.group).values())
+            add(edges, each.float_type, each.is_stored, each.codes, *vars(each.group).values())
         for arrays in (self.smoothing, self.shifts):
             for edge in sorted(arrays):
                 add(edge, arrays[edge])
@@ -201,4 +217,4 @@ class Plan:
 
 def in_group(quantizer: Quantizer, group: ScaleGroup) -> Quantizer:
     """Return a quantizer in another scale group. It rounds anew, also where the file has codes."""
-    return replace(quantizer, group=group, is_stored=False, dq_group=None)
+    return replace(quantizer, group=group, is_stored=False, dq_group=None, codes=None)

@@ -64,7 +64,7 @@ def simplified(graph: Graph, opset: int, fold: bool = True) -> Graph:
     if result.opset < opset:
         raise InputError(
             f"ONNX's converter cannot take {graph.label} from opset {graph.opset} to {opset}, "
-            f"which its Q/DQ nodes need. Export it with opset {opset} or later."
+            f"which this precision needs. Export it with opset {opset} or later."
         )
     return result
 

@@ -37,7 +37,7 @@ class Steps:
         self.lowered, self._plan, self._graph = lowered, lowered.plan, lowered.graph
         graph = self._graph
         # New pairs follow the style of those that the model has.
-        self.format = commonest_format(graph, only_writable=True)
+        self.format = commonest_format(graph, only_tunable=True)
         weights = [
             pair.dq
             for node in graph.nodes
@@ -51,7 +51,7 @@ class Steps:
     def format_like(self, node: Node) -> Format | None:
         """Return the format of a new pair beside this Q or DQ, if one can be written."""
         signed = format_of(self._graph, node).signed
-        return signed if signed.is_writable else None
+        return signed if signed.is_tunable else None
 
     def group_of(self, node: Node) -> ScaleGroup | None:
         """Return the scale group of a Q or DQ, if it has a scale and no blocks."""

@@ -1,5 +1,7 @@
 """Decides whether a target has a fused kernel for an attention block, and if not, why."""
 
+from collections.abc import Sequence
+
 from trtregions.graph import ops
 from trtregions.graph.attention import Attention
 from trtregions.graph.model import Graph
@@ -50,10 +52,16 @@ def fits_8_bits(graph: Graph, block: Attention, codes: Format, target: Target) -
 
     Return None where the kernel's limits or the block's sizes are unknown.
     """
+    return takes_sizes(block.head_size(graph), block.lengths(graph), codes, target)
+
+
+def takes_sizes(
+    head: int | None, lengths: Sequence[int | None], codes: Format, target: Target
+) -> bool | None:
+    """Tell the same of a head size, and the lengths of query and key."""
     if not target.ask(facts.FUSES_ATTENTION):
         return False
     limits = target.ask(facts.kernels_for(codes.dtype).attention)
-    head, lengths = block.head_size(graph), block.lengths(graph)
     if not limits or not head or (limits.max_length and None in lengths):
         return None
     return head in limits.heads and all((n or 0) <= (limits.max_length or n or 0) for n in lengths)

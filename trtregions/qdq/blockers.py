@@ -23,6 +23,7 @@ _BUILDS_ANYWAY = {
     ("emulated-type", NVFP4.dtype),
     ("nonzero-zero-point", FP8.dtype),
     ("non-positive-scale", "infinite"),
+    *(("block-layout", cause) for cause in ("wide-scales", "one-block", "unusual-size")),
 }
 
 

@@ -25,6 +25,8 @@ class Format:
     covers_activations: bool = True  # False where only weights are stored so
     first_opset: int = 10  # in which QuantizeLinear has this type
     custom_ops: tuple[str, str] | None = None  # NVIDIA's Q and DQ, for older opsets
+    dynamic_op: str | None = None  # NVIDIA's Q that finds an activation's block scales as it runs
+    fallback: "Format | None" = None  # for the layers that cannot take it
 
     @property
     def label(self) -> str:
@@ -39,6 +41,11 @@ class Format:
         return self.mantissa_bits is None
 
     @property
+    def smallest(self) -> float:
+        """Its smallest code above 0."""
+        return 2.0 ** (self.min_exponent - (self.mantissa_bits or 0))
+
+    @property
     def is_unsigned(self) -> bool:
         return self.low == 0
 
@@ -48,9 +55,14 @@ class Format:
         return BY_DTYPE[self.dtype.removeprefix("u")] if self.is_unsigned else self
 
     @property
-    def is_writable(self) -> bool:
-        """Whether trtregions can calibrate new scales in this format."""
-        return self in WRITABLE.values()
+    def is_tunable(self) -> bool:
+        """Whether single pairs can be added and rescaled, which takes one scale for a tensor."""
+        return self in WRITABLE.values() and not self.block_size
+
+    @property
+    def in_8_bits(self) -> "Format":
+        """The format of the layers that cannot take this one, or itself if it has 8 bits."""
+        return self.fallback or self
 
 
 def _integer(bits: int, is_signed: bool, first_opset: int) -> Format:
@@ -64,13 +76,16 @@ FP8 = Format(
     "fp8", "fp8", -448, 448, mantissa_bits=3, min_exponent=-6, first_opset=19,
     custom_ops=("TRT_FP8QuantizeLinear", "TRT_FP8DequantizeLinear"),
 )  # fmt: skip
-INT4 = Format("int4", "int4", -8, 7, block_size=128, covers_activations=False, first_opset=21)
-NVFP4 = Format(
-    "nvfp4", "fp4", -6, 6, mantissa_bits=1, block_size=16, scale_dtype="fp8", first_opset=23
+INT4 = Format(
+    "int4", "int4", -8, 7, block_size=128, covers_activations=False, first_opset=21, fallback=INT8
 )
+NVFP4 = Format(
+    "nvfp4", "fp4", -6, 6, mantissa_bits=1, block_size=16, scale_dtype="fp8", first_opset=23,
+    dynamic_op="TRT_FP4DynamicQuantize", fallback=FP8,
+)  # fmt: skip
 MXFP8 = Format(
     "mxfp8", "fp8", -448, 448, mantissa_bits=3, min_exponent=-6, block_size=32, scale_dtype="e8m0",
-    first_opset=23,
+    first_opset=23, dynamic_op="TRT_MXFP8DynamicQuantize",
 )  # fmt: skip
 # TensorRT takes no INT32, and quantizers store biases in it.
 INT32 = _integer(32, True, 10)
@@ -88,6 +103,7 @@ _ONLY_READ = (
     Format("fp8e5m2fnuz", "fp8e5m2fnuz", -57344, 57344, 2, -15, first_opset=19),
 )
 BY_DTYPE = {known.dtype: known for known in (INT8, FP8, INT4, NVFP4, INT32, *_ONLY_READ)}
-WRITABLE = {known.name: known for known in (INT8, FP8)}
-FP16, AUTO = "fp16", "auto"
-PRECISIONS = (*WRITABLE, FP16, AUTO)
+WRITABLE = {known.name: known for known in (INT8, FP8, INT4, NVFP4)}
+FP16, BF16, AUTO = "fp16", "bf16", "auto"
+FIRST_OPSET_WITH_BF16_LAYERS = 22
+PRECISIONS = (*WRITABLE, FP16, BF16, AUTO)

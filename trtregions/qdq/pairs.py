@@ -78,10 +78,10 @@ def format_of(graph: Graph, node: Node) -> Format:
     return BY_DTYPE.get(stored_type(graph, node) or "", INT8)
 
 
-def commonest_format(graph: Graph, only_writable: bool = False) -> Format:
+def commonest_format(graph: Graph, only_tunable: bool = False) -> Format:
     """Return the signed format that most of a model's DQ nodes have."""
     found = (format_of(graph, node).signed for node in graph.nodes if node.op in ops.DEQUANTIZE)
-    counts = Counter(each for each in found if each.is_writable or not only_writable)
+    counts = Counter(each for each in found if each.is_tunable or not only_tunable)
     return counts.most_common(1)[0][0] if counts else INT8
 
 
@@ -89,7 +89,7 @@ def reach_of(graph: Graph, node: Node) -> float | None:
     """Return the largest magnitude that an 8-bit Q or DQ holds without clipping."""
     scale, codes = parameter(graph, node, 1), format_of(graph, node)
     zero = parameter(graph, node, 2) if node.input(2) else np.zeros(())
-    if scale is None or zero is None or not codes.signed.is_writable or not scale.size:
+    if scale is None or zero is None or not codes.signed.is_tunable or not scale.size:
         return None
     low, offset = max(codes.low, -codes.high), zero.astype(np.float64)
     steps = np.maximum(codes.high - offset, offset - low).max()

@@ -7,9 +7,11 @@ from typing import NamedTuple
 from trtregions.graph import dtypes, ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
-from trtregions.qdq.pairs import stored_type
+from trtregions.qdq.formats import WRITABLE
+from trtregions.qdq.pairs import format_of, stored_type
 from trtregions.targets import facts
 from trtregions.targets.target import Target
+from trtregions.text.phrases import alternatives
 
 
 class Blocker(NamedTuple):
@@ -27,6 +29,7 @@ class Blocker(NamedTuple):
 def parser_limits(graph: Graph, node: Node, target: Target) -> Iterator[Blocker]:
     """Yield a blocker for each limit of the target's parser that a Q or DQ runs into."""
     yield from _block_limits(graph, node, target)
+    yield from _block_sizes(graph, node, target)
     if node.op not in ops.STANDARD_QDQ:
         return
     if graph.dtype(node.input(1)) in ("fp16", "bf16") and not target.ask(facts.HALF_SCALES):
@@ -91,3 +94,51 @@ def _block_limits(graph: Graph, node: Node, target: Target) -> Iterator[Blocker]
         message = f"{node.name} has blocks along {where}. TensorRT takes one of the last two."
         fix = "Quantize with blocks along one of those, or with a scale for each channel."
         yield Blocker("block-layout", node, message, fix, "axes")
+
+
+def _block_sizes(graph: Graph, node: Node, target: Target) -> Iterator[Blocker]:
+    """Yield a blocker for blocks that do not build, or that no GEMM expands itself."""
+    size, codes, dims = (
+        node.attrs.get("block_size"),
+        format_of(graph, node),
+        graph.shape(node.input(0)),
+    )
+    if not size or not dims:
+        return
+    axis = node.attrs.get("axis", -1 if node.op.startswith("TRT_") else 1)
+    length = dims[axis] if -len(dims) <= axis < len(dims) else None
+    redo = f"`trtregions quantize --precision {codes.name}` does that, from the float model."
+    redo = f" {redo}" if codes.block_size and codes in WRITABLE.values() else ""
+
+    def blocker(message: str, fix: str, cause: str, severity: str = "error") -> Blocker:
+        return Blocker("block-layout", node, f"{node.name} {message}", fix + redo, cause, severity)
+
+    if node.op in ops.DYNAMIC_QUANTIZE and not 2 <= len(dims) <= facts.MOST_AXES_FOR_DYNAMIC_Q:
+        message = f"quantizes a tensor of {len(dims)} axes as it runs, and TensorRT takes 2 or 3."
+        yield blocker(message, "Quantize only the inputs of MatMuls, and a Conv to FP8.", "rank")
+    elif length and length % size:
+        message = f"has blocks of {size} along an axis of {length}, which they do not split evenly."
+        yield blocker(message, "Take a size that divides the axis, or else 8 bits.", "ragged")
+    elif codes.scale_dtype and size != codes.block_size:
+        message = f"has blocks of {size}, and {codes.label} builds only with {codes.block_size}."
+        yield blocker(message, f"Use blocks of {codes.block_size}.", "size")
+    elif codes.dtype in facts.BLOCK_SIZES and node.op in ops.DEQUANTIZE:
+        known, apart = (
+            target.ask(facts.BLOCK_SIZES[codes.dtype]) or (size,),
+            "so a kernel of its own expands the whole weight on every run.",
+        )
+        cast = graph.sole_user(node.output)
+        if cast and cast.op == "Cast" and graph.dtype(cast.output) != graph.dtype(node.output):
+            wanted = (graph.dtype(cast.output) or "").upper()
+            fix = f"Store the scales in {wanted}, and drop the Cast."
+            yield blocker(
+                f"has a Cast to {wanted} after it, {apart}", fix, "wide-scales", "warning"
+            )
+        elif length == size:
+            fix = "Use two or more blocks, or 8 bits with a scale for each channel."
+            yield blocker(f"has one block for the whole axis, {apart}", fix, "one-block", "warning")
+        elif size not in known:
+            message = (
+                f"has blocks of {size}, and this compiler is known to take {alternatives(known)}."
+            )
+            yield blocker(message, "Use such a size.", "unusual-size", "warning")

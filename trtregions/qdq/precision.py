@@ -59,12 +59,14 @@ def expect(graph: Graph, node: Node, target: Target) -> Expectation:
         return Expectation(pairs, [None, None], wide)
     faults = [operand_fault(graph, node, position, through) for position in (0, 1)]
     quantized_activations = [p for p in pairs if p and p.dq.id in graph.working]
-    # 4-bit weights under a float activation are deliberate, and so are 8-bit ones throughout.
-    codes = formats[0]
+    # Weights alone are deliberate where no activation is quantized, or where 4 bits are the aim.
+    codes, is_linear = formats[0], node.op in ops.MATMUL
     if not quantized_activations and (
-        dtypes.bits(codes.dtype) == 4 or not graph.has_activation_qdq
+        dtypes.bits(codes.dtype) == 4
+        or not graph.has_activation_qdq
+        or (is_linear and graph.has_int4_weights)
     ):
-        is_documented = not codes.covers_activations and node.op in ops.MATMUL
+        is_documented = not codes.covers_activations and is_linear
         return Expectation(pairs, faults, wide, weight_only=codes.dtype, is_known=is_documented)
 
     position = int(bool(faults[1] and not faults[0]))

@@ -16,7 +16,6 @@ from trtregions.graph.node import Node
 from trtregions.qdq.formats import BY_DTYPE, Format
 from trtregions.qdq.pairs import format_of
 
-_LARGEST_VALUE = {"fp16": dtypes.FP16_MAX, "bf16": 3.38e38, "fp32": 3.4e38}
 _E8M0_BIAS = 127
 
 
@@ -33,6 +32,7 @@ class ScaleGroup:
     block_size: int | None = None
     zero_point: Array | None = None  # None where it is 0
     is_dynamic: bool = False  # each block's scale comes from its values, times `scale`
+    outer_scale: Array | None = None  # of which static blocks' scales are quantized multiples
 
     @property
     def is_per_tensor(self) -> bool:
@@ -53,7 +53,7 @@ class ScaleGroup:
         high = self.format.high
         smallest = 2.0**-23 if float_type == "fp16" else 2.0**-100
         # An attention mask reaches the type's lowest value; no code may dequantize to infinity.
-        greatest = _LARGEST_VALUE[float_type] / 2 ** np.ceil(np.log2(high))
+        greatest = dtypes.LARGEST[float_type] / 2 ** np.ceil(np.log2(high))
         scale = np.clip(np.asarray(largest, np.float64) / high, smallest, greatest)
         return replace(self, scale=rounded_to(float_type, scale), zero_point=None)
 
@@ -93,6 +93,15 @@ class ScaleGroup:
             scale = np.exp2(np.ceil(np.log2(np.maximum(wanted, 2.0**-_E8M0_BIAS))))
         return replace(self, scale=np.where(scale > 0, scale, 2.0**-100), is_dynamic=False)
 
+    def scale_shape(self, dims: Sequence[int]) -> tuple[int, ...]:
+        """Return the shape of the scales for a tensor of this shape."""
+        if self.axis is None or self.is_dynamic:
+            return ()
+        if not self.block_size:
+            return (dims[self.axis] if dims else 1,)
+        blocked = self.axis % len(dims)
+        return tuple(-(-n // self.block_size) if i == blocked else n for i, n in enumerate(dims))
+
     def _spread(self, parameters: Array | None, values: Array) -> Array:
         """Shape scales or zero points to broadcast against `values`."""
         assert parameters is not None, "The group was never calibrated."
@@ -130,13 +139,13 @@ def rounded_to(float_type: str, values: Array) -> Array:
 def float_type_of(graph: Graph, tensor: str) -> str:
     """Return a tensor's type if that is FP16 or BF16, and else FP32."""
     dtype = graph.dtype(tensor)
-    return dtype if dtype in ("fp16", "bf16") else "fp32"
+    return dtype if dtype in dtypes.HALF else "fp32"
 
 
 def group_of(graph: Graph, node: Node, scale: Array | None, zero_point: Array | None) -> ScaleGroup:
     """Return the group that a Q or DQ works with, given the values of its parameters."""
     codes, block_size = format_of(graph, node), node.attrs.get("block_size") or None
-    if "Dynamic" in node.op:
+    if node.op in ops.DYNAMIC_QUANTIZE:
         outer = np.ones((), np.float32) if scale is None else scale.astype(np.float32)
         axis = node.attrs.get("axis", -1)
         return ScaleGroup(codes, outer, axis, block_size or codes.block_size, None, True)

@@ -59,8 +59,8 @@ class EditingTerminal(Screen):
 
     def quantization(self, result: Quantization) -> None:
         self._outcome(result)
-        self._exemptions("Left in float", result.float_layers if result.precision != "fp16" else ())
-        self._exemptions("Left in FP32", result.fp32_nodes)
+        for title, groups in words.exemptions(result).items():
+            self._exemptions(title, groups)
         speedups = [edit for edit in result.edits if edit.purpose == "speed"]
         self._edits(result.edits if self._verbose else speedups, result.skipped)
         self.findings(result.findings, "Findings", 3)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from trtregions.qdq.formats import WRITABLE
 from trtregions.report import wording
 from trtregions.results.types import Quantization, Tuning
 from trtregions.text.phrases import count, listing, rounded_down
@@ -11,7 +13,7 @@ from trtregions.text.phrases import count, listing, rounded_down
 if TYPE_CHECKING:
     from trtregions.accuracy.records import OutputAccuracy, TaskAgreement
     from trtregions.cost.records import Signals
-    from trtregions.search.records import KeptEdit
+    from trtregions.search.records import Exemption, KeptEdit
     from trtregions.verify.records import EngineCheck
 
 _UNTIMED = "nothing was timed; only edits that clearly improve the engine were kept"
@@ -42,9 +44,22 @@ def outcome(result: Tuning | Quantization) -> str:
                 f"Nothing helped in {builds}. Wrote {result.output}, with the placement unchanged."
             )
         return f"Kept {count(len(result.edits), 'edit')} in {builds}. Wrote {result.output}."
-    name, layers = result.precision.upper(), result.after.low_precision_ops
-    share = f", with {layers} of {layers + len(result.float_nodes)} Conv and MatMul in {name}"
-    return f"Wrote {result.output}{' in FP16' if name == 'FP16' else share}, after {builds}."
+    name, others = result.precision.upper(), dict(result.layers)
+    if result.precision not in WRITABLE:
+        return f"Wrote {result.output} in {name}, after {builds}."
+    total = sum(others.values()) + len(result.float_nodes)
+    share = f"{others.pop(result.precision, 0)} of {total} Conv and MatMul in {name}"
+    share += "".join(f" and {number} in {other.upper()}" for other, number in others.items())
+    return f"Wrote {result.output}, with {share}, after {builds}."
+
+
+def exemptions(result: Quantization) -> dict[str, Sequence[Exemption]]:
+    """Return the nodes that have more bits than were asked for, under their headings."""
+    return {
+        "Left in 8 bits": result.fallback_layers,
+        "Left in float": result.float_layers if result.precision in WRITABLE else (),
+        "Left in FP32": result.fp32_nodes,
+    }
 
 
 def answer(result: Tuning | Quantization) -> list[tuple[str, str]]:

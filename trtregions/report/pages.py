@@ -139,7 +139,11 @@ def _editing(result: Tuning | Quantization) -> Page:
     )
     figures = [f for label, signals in columns.items() for f in _time_of(signals, label)]
     figures += _accuracy_figures(result)
-    exempt = (*result.float_layers, *result.fp32_nodes) if isinstance(result, Quantization) else ()
+    exempt = (
+        (*result.fallback_layers, *result.float_layers, *result.fp32_nodes)
+        if isinstance(result, Quantization)
+        else ()
+    )
     sides = (
         _two_sides(picture.before, picture.after, labels)
         if picture.before

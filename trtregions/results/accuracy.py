@@ -25,7 +25,7 @@ from trtregions.graph.load import without_functions
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.plan.float_model import FloatModel
-from trtregions.plan.half_precision import with_fp16
+from trtregions.plan.half_precision import with_halves
 from trtregions.plan.hidden_activations import restore_activations
 from trtregions.plan.lift import lift
 from trtregions.plan.plan import Plan
@@ -144,7 +144,7 @@ def accuracy_of_both(
     floats = (g for g in (a, b) if g and not is_quantized(g))
     reference = reference or next(floats, None)
     samples, first = _opened(a, data, options)
-    second = lift(b) if b else with_fp16(first.only([]), {})
+    second = lift(b) if b else with_halves(first.only([]), {})
     outputs, _, notes = reference_for(first, reference, samples, unsplit(samples), options)
     scores = dict(zip("ab", map(Evaluator(outputs).score, (first, second)), strict=True))
     top1 = {side: found for side, own in scores.items() if (found := own.agreement) is not None}

@@ -1,7 +1,7 @@
 """Assembles the result of `quantize`."""
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from trtregions.cost.totals import Costs
 from trtregions.findings.sites import group_sites
 from trtregions.graph import ops
 from trtregions.plan.plan import Reason
-from trtregions.qdq.formats import WRITABLE
+from trtregions.qdq.formats import BY_DTYPE, FP16, WRITABLE
 from trtregions.results.descriptions import describe_deployment
 from trtregions.results.search_picture import SearchPicture
 from trtregions.results.shipping import command_notes, speed_warnings, time_sentence
@@ -24,7 +24,6 @@ from trtregions.search.records import Exemption, Ship
 
 _UNEXPLAINED = Reason("build", "They have their pairs, and the build shows no 8-bit kernel.")
 _UNCHECKED = "Accuracy was not checked, and neither were overflows of FP16. Give --calib."
-_ONLY_FP16 = Reason("precision", "--precision fp16 quantizes nothing.")
 
 
 def quantization_result(quantized: Quantized, output: Path) -> Quantization:
@@ -35,7 +34,9 @@ def quantization_result(quantized: Quantized, output: Path) -> Quantization:
     is_quantized, after = precision in WRITABLE, best.signals()
     found = difference(engine, quantized.fp16, (name, "FP16")) if quantized.fp16 else None
     floor, tested = judge.min_accuracy if judge else None, describe_test(finished.test, judge)
-    in_fp16 = Reason("not-faster", quantized.choice) if quantized.choice else _ONLY_FP16
+    asked = Reason("precision", f"--precision {precision} quantizes nothing.")
+    in_fp16 = Reason("not-faster", quantized.choice) if quantized.choice else asked
+    formats = Counter(BY_DTYPE[dtype].name for dtype in engine.narrow_layers.values())
     float_layers = _float_layers(best, _UNEXPLAINED if is_quantized else in_fp16)
     reason = time_sentence(found, name) if found else None
     fp32_nodes = ((best.plan.model.node(k).name, why) for k, why in best.plan.fp32_reasons.items())
@@ -62,7 +63,7 @@ def quantization_result(quantized: Quantized, output: Path) -> Quantization:
         float_layers=float_layers,
         fp32_nodes=_by_reason(fp32_nodes),
         after=after,
-        fp16=found.signals[1] if found else None if is_quantized else after,
+        fp16=found.signals[1] if found else after if precision == FP16 else None,
         verdict=found.verdict.winner if found else None,
         reason=reason,
         estimate=found.estimate if found else None,
@@ -72,7 +73,7 @@ def quantization_result(quantized: Quantized, output: Path) -> Quantization:
         warnings=(
             *tested.warnings,
             *history.warnings,
-            *(speed_warnings(after, found) if is_quantized and not is_chosen else ()),
+            *(speed_warnings(formats, precision, found) if is_quantized and not is_chosen else ()),
             *([] if judge else [_UNCHECKED]),
             *filter(None, [tested.too_few]),
         ),
@@ -83,6 +84,8 @@ def quantization_result(quantized: Quantized, output: Path) -> Quantization:
         ship=Ship(
             precision, quantized.choice or reason or f"{name} was asked for.", finished.command
         ),
+        layers=dict(formats.most_common()),
+        fallback_layers=_fallback_layers(best),
         _was_chosen=is_chosen,
         _too_few=tested.too_few,
         _picture=SearchPicture(quantized.fp16, engine, points, floor),
@@ -90,12 +93,21 @@ def quantization_result(quantized: Quantized, output: Path) -> Quantization:
 
 
 def _float_layers(built: Built, default: Reason) -> list[Exemption]:
-    """Return the Conv and MatMul nodes that do not run in 8 bits, by reason."""
+    """Return the Conv and MatMul nodes that have nothing in 8 bits or 4, by reason."""
     return _by_reason(
         (layer.name, built.plan.float_reasons.get(built.lowered.source_key(layer), default))
         for layer in built.engine.graph.working_nodes(ops.CONV_MATMUL)
-        if not built.engine.is_low_precision(layer)
+        if layer.key not in built.engine.narrow_layers
     )
+
+
+def _fallback_layers(built: Built) -> list[Exemption]:
+    """Return the layers that have 8 bits and not 4, by reason."""
+    layers = map(built.engine.graph.producers.__getitem__, built.engine.narrow_layers)
+    reasons = (
+        (n.name, built.plan.fallback_reasons.get(built.lowered.source_key(n))) for n in layers
+    )
+    return _by_reason((name, reason) for name, reason in reasons if reason)
 
 
 def _by_reason(nodes: Iterable[tuple[str, Reason]]) -> list[Exemption]:

@@ -1,9 +1,9 @@
 """Says what to ship: the written model's time against FP16, and the command that builds it."""
 
 import re
+from collections.abc import Collection
 
 from trtregions.cost.difference import Difference
-from trtregions.cost.records import Signals
 from trtregions.search.session import Finished
 from trtregions.text.phrases import count
 
@@ -18,10 +18,15 @@ def time_sentence(found: Difference, name: str) -> str:
     return reason
 
 
-def speed_warnings(after: Signals, found: Difference | None) -> list[str]:
-    """Return a warning unless the quantized model is known to be faster than FP16."""
-    if not after.low_precision_ops:
+def speed_warnings(formats: Collection[str], precision: str, found: Difference | None) -> list[str]:
+    """Return warnings unless the model has layers in `precision`, and is known to beat FP16."""
+    if not formats:
         return ["No layer is in 8 bits, so the result is as fast as FP16 at best."]
+    missing = [] if precision in formats else [f"No layer is in {precision.upper()}."]
+    return missing + _against_fp16(found)
+
+
+def _against_fp16(found: Difference | None) -> list[str]:
     if not found or found.verdict.winner == "a":
         return []
     if found.verdict.winner == "same":

@@ -8,7 +8,7 @@ from trtregions.cost import ranking
 from trtregions.cost.difference import difference
 from trtregions.engine.deployment import half_types
 from trtregions.graph import ops
-from trtregions.plan.half_precision import with_fp16
+from trtregions.plan.half_precision import with_halves
 from trtregions.plan.lower import outline
 from trtregions.predict.deployed import predicted
 from trtregions.qdq.pairs import commonest_format
@@ -104,7 +104,7 @@ def _against_fp16(best: Built, fp16: Built | None) -> tuple[str, str]:
     if fp16:
         rival = fp16.engine
     else:
-        halved = outline(with_fp16(best.plan.only([]), best.plan.fp32_reasons)).graph
+        halved = outline(with_halves(best.plan.only([]), best.plan.fp32_reasons)).graph
         rival = replace(predicted(halved, target._replace(compiler="tensorrt")), target=target)
     found = difference(best.engine, rival, (precision.upper(), "FP16"))
     if found.verdict.basis == "counts" and not found.estimate:

@@ -211,7 +211,7 @@ class Quantization(Result):
     top1: float | None
     samples: int | None
     min_accuracy: float | None
-    float_nodes: Sequence[str]  # each Conv and MatMul that does not run in 8 bits
+    float_nodes: Sequence[str]  # each Conv and MatMul that has nothing in 8 bits or 4
     float_layers: Sequence[Exemption]  # the same, by reason
     fp32_nodes: Sequence[Exemption]  # that were not converted to FP16
     after: Signals
@@ -228,6 +228,8 @@ class Quantization(Result):
     min_agreement: float | None
     samples_needed: int | None  # in all, where those given were too few to show a floor
     ship: Ship
+    layers: Mapping[str, int]  # how many Conv and MatMul nodes have each format
+    fallback_layers: Sequence[Exemption]  # that have 8 bits where 4 were asked for
     _was_chosen: bool = field(repr=False, compare=False)  # its precision, by `auto`
     _too_few: str | None = field(repr=False, compare=False)  # the warning that says so
     _picture: SearchPicture = field(repr=False, compare=False)

@@ -1,16 +1,25 @@
 """Gives a plan the accuracy that is due: by new scales, fewer pairs and layers in float."""
 
+from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.scores import Scores
 from trtregions.calibrate.cache import Cache
 from trtregions.calibrate.calibration import Calibration, calibrate
+from trtregions.calibrate.compensation import compensate
 from trtregions.errors import AccuracyError, InputError
 from trtregions.plan.lower import Lowered
 from trtregions.plan.plan import Plan
 from trtregions.plan.preparation import with_opset
 from trtregions.qdq.formats import FIRST_OPSET_WITH_AXIS
+from trtregions.search.blocks import Blocks
 from trtregions.search.builds import Built
 from trtregions.search.context import Context
-from trtregions.search.fallback import meet_floor, without_uncalibrated
+from trtregions.search.fallback import (
+    Fallback,
+    meet_floor,
+    meet_floor_in_4_bits,
+    without_uncalibrated,
+)
+from trtregions.search.floor import Floor
 from trtregions.search.history import Point
 from trtregions.search.idle_pairs import remove_costly_pairs, remove_harmless_pairs
 from trtregions.search.judge import Judge, is_worse
@@ -19,15 +28,21 @@ _REASONS = {
     "recalibrate": "Each range now has the least error on the data.",
     "requantize-weight": "Each output channel has its own scale, from the float weights.",
     "smooth-channels": "Their weights take up the range of outlier channels.",
+    "compensate-rounding": "Each weight's rounding makes up for that of the others, on the data.",
     "correct-bias": "Their biases undo the mean error of rounding.",
 }
 
 
 def calibrate_to_floor(
-    plan: Plan, what: str, context: Context, cache: Cache | None = None
+    plan: Plan,
+    what: str,
+    context: Context,
+    cache: Cache | None = None,
+    blocks: Blocks | None = None,
 ) -> tuple[Built, Scores | None]:
     """Calibrate a plan, return layers to float until it meets the floor, and build it as `what`.
 
+    As many of `blocks` as the floor allows then take the place of its 8-bit quantizers.
     Without data, the cache's ranges are all that there is, and nothing is checked.
     """
     judge, history = context.judge, context.history
@@ -35,17 +50,38 @@ def calibrate_to_floor(
     calibration = calibrate(plan, context.evaluator, context.protected, cache)
     history.warnings += filter(None, [calibration.warning])
     plan = without_uncalibrated(calibration.plan, calibration.unreached)
-    fallback = (
-        meet_floor(plan, judge.evaluator, judge.floor, context) if judge and judge.floor else None
+    steps = (
+        _to_floor(plan, blocks, judge.evaluator, judge.floor, context)
+        if judge and judge.floor
+        else []
     )
-    built = _build_if_similar(fallback.plan if fallback else plan, what, context)
+    built = _build_if_similar(steps[-1].plan if steps else plan, what, context)
     _record(calibration, built.lowered, context)
-    if not fallback:
+    if not steps:
         return built, None
-    for unit in fallback.floated:
-        history.keep("return-to-float", unit.nodes, unit.reason, "accuracy")
-    history.add_trials(fallback.trials, Point.of(what, built.engine, fallback.scores))
-    return built, fallback.scores
+    for unit in (unit for step in steps for unit in step.widened):
+        kind = "return-to-float" if unit.bits >= 8 else "return-to-8-bits"
+        history.keep(kind, unit.nodes, unit.reason, "accuracy")
+    chosen = Point.of(what, built.engine, steps[-1].scores)
+    history.add_trials(steps[-1].trials, chosen, "8 bits" if blocks else "float")
+    return built, steps[-1].scores
+
+
+def _to_floor(
+    plan: Plan, blocks: Blocks | None, evaluator: Evaluator, floor: Floor, context: Context
+) -> list[Fallback]:
+    """Return the fall-back from each width that the plan has. The last one has the result."""
+    if not blocks:
+        return [meet_floor(plan, evaluator, floor, context)]
+    context.say("rounding weights")
+    narrow = blocks.in_plan(plan)
+    narrow = compensate(narrow, [q for q in narrow.edges if q.group.block_size], evaluator)
+    if floor.gap(scores := evaluator.score(narrow)) <= 0:
+        return [Fallback(narrow, scores)]
+    wide = meet_floor(plan, evaluator, floor, context)
+    rounded = {edge: q for edge, q in narrow.quantizers.items() if q.group.block_size}
+    narrow = blocks._replace(quantizers=rounded).in_plan(wide.plan)
+    return [wide, meet_floor_in_4_bits(narrow, wide.plan, evaluator, floor, context)]
 
 
 def restore_accuracy(
@@ -104,12 +140,16 @@ def _build_if_similar(plan: Plan, what: str, context: Context) -> Built:
 
 
 def _record(calibration: Calibration, lowered: Lowered, context: Context) -> None:
+    plan = lowered.plan
     sites = (lowered.site_of(each) for each in calibration.rescaled if each in lowered.pairs)
     changed = {
         "recalibrate": [site.first for site in sites if site],
         "requantize-weight": calibration.weights,
         "smooth-channels": calibration.smoothed,
-        "correct-bias": list(map(lowered.plan.model.node, calibration.plan.bias_corrections)),
+        "compensate-rounding": [
+            plan.model.node(edge.node) for edge, q in plan.quantizers.items() if q.codes is not None
+        ],
+        "correct-bias": list(map(plan.model.node, plan.bias_corrections)),
     }
     for kind, nodes in changed.items():
         if nodes:

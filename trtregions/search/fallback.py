@@ -1,4 +1,7 @@
-"""Returns layers to float until a floor is met: first those that lose most for what they save."""
+"""Gives layers more bits until a floor is met: first those that lose most for what they save.
+
+From 4 bits a layer goes to 8, and from there to float.
+"""
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
@@ -12,7 +15,7 @@ from trtregions.accuracy.scores import Scores
 from trtregions.accuracy.tasks.tally import USUAL_FLOORS
 from trtregions.cost.gains import Gains
 from trtregions.errors import AccuracyError
-from trtregions.graph import ops
+from trtregions.graph import dtypes, ops
 from trtregions.graph.attention import attention_blocks
 from trtregions.graph.disjoint import DisjointSets
 from trtregions.graph.node import Node
@@ -43,21 +46,25 @@ class Unit:
     saved_ms: float = 0.0
 
     @property
+    def bits(self) -> int:
+        return min(dtypes.bits(each.group.format.dtype) for each in self.quantizers)
+
+    @property
     def reason(self) -> str:
         more = f", together with {len(self.nodes) - 1} more" if self.nodes[1:] else ""
         cost = self.task_cost or f"{self.loss:.2g} of accuracy"
         return (
-            f"In 8 bits, {self.nodes[0].name} cost {cost}{more}, "
+            f"In {self.bits} bits, {self.nodes[0].name} cost {cost}{more}, "
             f"for {self.saved_ms:.2g} ms estimated."
         )
 
 
 class Fallback(NamedTuple):
-    """A plan with some units returned to float."""
+    """A plan with some units in more bits."""
 
     plan: Plan
     scores: Scores
-    floated: Sequence[Unit] = ()
+    widened: Sequence[Unit] = ()
     trials: Sequence[FallbackTrial] = ()
 
 
@@ -66,8 +73,8 @@ def without_uncalibrated(plan: Plan, unreached: Container[str]) -> Plan:
 
     def lacks_data(unit: Unit) -> bool:
         is_unseen = any(node.key in unreached for node in unit.nodes)
-        graph = plan.graph
-        new = (q for q in unit.quantizers if not q.site and graph.is_activation(q.tensor))
+        activations = [q for q in unit.quantizers if plan.graph.is_activation(q.tensor)]
+        new = (each for each in activations or unit.quantizers if not each.site)
         return any(is_unseen or each.group.scale is None for each in new)
 
     units = _units(plan, ())
@@ -82,7 +89,7 @@ def meet_floor(plan: Plan, evaluator: Evaluator, floor: Floor, context: Context)
     best = Fallback(plan, evaluator.score(plan))
     if floor.gap(best.scores) > 0:
         context.say("trying each layer")
-        units = _ranked_units(plan, best.scores, evaluator, floor, context)
+        units = _ranked(_units(plan, context.protected), best, evaluator, floor, context)
         best = _FallbackSearch(best, units, evaluator, floor, context).run()
         if context.pruner and (lean := context.pruner.pruned(best.plan)) is not best.plan:
             scores = evaluator.score(lean)
@@ -97,7 +104,22 @@ def meet_floor(plan: Plan, evaluator: Evaluator, floor: Floor, context: Context)
     return best
 
 
+def meet_floor_in_4_bits(
+    plan: Plan, in_8_bits: Plan, evaluator: Evaluator, floor: Floor, context: Context
+) -> Fallback:
+    """Return the fewest 4-bit layers to what they have in `in_8_bits`, which meets the floor."""
+    best = Fallback(plan, evaluator.score(plan))
+    units = [replace(unit, follows=None) for unit in _units(plan, ()) if unit.bits == 4]
+    if floor.gap(best.scores) <= 0 or not units:
+        return best
+    context.say("trying each layer")
+    units = _ranked(units, best, evaluator, floor, context)
+    return _FallbackSearch(best, units, evaluator, floor, context, in_8_bits).run()
+
+
 class _FallbackSearch:
+    """Finds the units to take out of a plan. They go to float, or to what they have in `wider`."""
+
     def __init__(
         self,
         start: Fallback,
@@ -105,15 +127,16 @@ class _FallbackSearch:
         evaluator: Evaluator,
         floor: Floor,
         context: Context,
+        wider: Plan | None = None,
     ) -> None:
-        self._start, self._units, self._evaluator = start, units, evaluator
+        self._start, self._units, self._evaluator, self._wider = start, units, evaluator, wider
         self._floor, self._say, self._pruner = floor, context.say, context.pruner
-        self._seen = [(start.floated, start.scores.accuracy)]
+        self._seen = [(start.widened, start.scores.accuracy)]
 
     def run(self) -> Fallback:
-        """Return the best choice. It has every unit in float, if nothing less meets the floor."""
+        """Return the best choice. It has every unit widened, if nothing less meets the floor."""
         best = self._pruned(self._shortest_prefix())
-        kept_ms = _saved_ms(best.floated)
+        kept_ms = _saved_ms(best.widened)
         trials = [
             FallbackTrial(sum(len(u.nodes) for u in units), accuracy, _saved_ms(units) - kept_ms)
             for units, accuracy in self._seen
@@ -148,8 +171,8 @@ class _FallbackSearch:
     def _pruned(self, best: Fallback) -> Fallback:
         """Quantize some units again, since a late, large gain can make an earlier one needless."""
         chances = _MOST_SECOND_CHANCES
-        for unit in sorted(best.floated, key=lambda unit: -unit.saved_ms):
-            rest = [other for other in best.floated if other is not unit]
+        for unit in sorted(best.widened, key=lambda unit: -unit.saved_ms):
+            rest = [other for other in best.widened if other is not unit]
             fits = unit.loss <= -2 * self._floor.gap(best.scores)
             is_free = len(_with_their_attention(self._units, rest)) == len(rest)
             if chances and fits and rest and is_free:
@@ -159,13 +182,15 @@ class _FallbackSearch:
         return best
 
     def _try(self, units: Sequence[Unit]) -> Fallback:
-        floated = _with_their_attention(self._units, units)
-        self._say(f"trying {sum(len(unit.nodes) for unit in floated)} operators in float")
-        plan = self._start.plan.without(each for unit in floated for each in unit.quantizers)
-        reasons = {n.key: Reason("accuracy", unit.reason) for unit in floated for n in unit.nodes}
+        widened, wider = _with_their_attention(self._units, units), self._wider
+        count = sum(len(unit.nodes) for unit in widened)
+        self._say(f"trying {count} operators in {'8 bits' if wider else 'float'}")
+        reasons = {n.key: Reason("accuracy", unit.reason) for unit in widened for n in unit.nodes}
+        plan = self._start.plan.without(each for unit in widened for each in unit.quantizers)
+        plan = plan.borrow(wider, reasons) if wider else plan.explain(reasons)
         scores = self._evaluator.score(plan)
-        self._seen.append((floated, scores.accuracy))
-        return Fallback(plan.explain(reasons), scores, floated)
+        self._seen.append((widened, scores.accuracy))
+        return Fallback(plan, scores, widened)
 
 
 def _saved_ms(units: Sequence[Unit]) -> float:
@@ -178,11 +203,11 @@ def _with_their_attention(every: Sequence[Unit], units: Sequence[Unit]) -> list[
     return [u for u in every if u in chosen or any(node.id in needed for node in u.nodes)]
 
 
-def _ranked_units(
-    plan: Plan, scores: Scores, evaluator: Evaluator, floor: Floor, context: Context
+def _ranked(
+    units: list[Unit], start: Fallback, evaluator: Evaluator, floor: Floor, context: Context
 ) -> list[Unit]:
     """Return the units, first those that lose the most accuracy for the time that they save."""
-    units, lowered = _units(plan, context.protected), outline(plan)
+    plan, scores, lowered = start.plan, start.scores, outline(start.plan)
     gains = Gains(predicted(lowered.graph, context.builds.target._replace(compiler="tensorrt")))
     # Top-1 follows the built-in measure. A small class or a few objects need not.
     has_rare_things = scores.task and scores.task.kind in USUAL_FLOORS

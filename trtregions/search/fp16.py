@@ -1,4 +1,4 @@
-"""Converts a plan's FP32 nodes to FP16, as far as accuracy allows."""
+"""Converts a plan's FP32 nodes to FP16 or BF16, as far as accuracy allows."""
 
 from collections import deque
 from collections.abc import Callable, Container
@@ -14,10 +14,10 @@ from trtregions.findings.attention import unfused_attention
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.match.attribution import Attribution
-from trtregions.plan.half_precision import with_fp16
+from trtregions.plan.half_precision import with_halves
 from trtregions.plan.plan import Plan, Reason
 from trtregions.plan.preparation import with_opset
-from trtregions.qdq.formats import FIRST_OPSET_WITH_HALF_SCALES
+from trtregions.qdq.formats import FIRST_OPSET_WITH_HALF_SCALES, FP16
 from trtregions.search.builds import Built
 from trtregions.search.context import Context
 from trtregions.search.floor import Floor
@@ -31,14 +31,17 @@ _KIND = "convert-to-fp16"
 
 
 def convert_float_model(
-    plan: Plan, protected: Container[str], context: Context
+    plan: Plan, protected: Container[str], context: Context, dtype: str
 ) -> tuple[Plan, Scores | None]:
     """Convert a float model so that it meets the floor. One in FP16 or BF16 stays as it is."""
     judge = context.judge
     half = plan
     if not _is_mixed_already(plan.graph):
-        context.say("converting to FP16")
-        half = _in_fp16(plan, protected, context)
+        context.say(f"converting to {dtype.upper()}")
+        if dtype == FP16:
+            half = _in_fp16(plan, protected, context)
+        else:  # It has FP32's range.
+            half = with_halves(plan, needs_fp32(plan, None, protected), dtype)
     if not judge or not judge.floor:
         return half, None
     evaluator, floor = judge.evaluator, judge.floor
@@ -51,11 +54,11 @@ def convert_float_model(
     allowed = max(floor.gap(best) / 2, floor.gap(best))  # The other half is left for 8 bits.
 
     def is_fine(trial: Plan) -> bool:
-        context.say("finding what FP16 breaks")
+        context.say(f"finding what {dtype.upper()} breaks")
         found = evaluator.score_if_finite(trial)
         return bool(found and not floor.missed(found) and floor.gap(found) <= allowed)
 
-    half = _narrowed_by_halving(plan, dict(half.fp32_reasons), is_fine)
+    half = _narrowed_by_halving(plan, dict(half.fp32_reasons), dtype, is_fine)
     return half, _meeting(floor, evaluator.score(half))
 
 
@@ -108,7 +111,7 @@ def convert_remainder(base: Built, context: Context) -> Built:
 def _in_fp16(plan: Plan, protected: Container[str], context: Context) -> Plan:
     """Convert all but the nodes whose kind or values need FP32, at any shape of the profile."""
     if not (evaluator := context.evaluator):
-        return with_fp16(plan, needs_fp32(plan, {}, protected))
+        return with_halves(plan, needs_fp32(plan, {}, protected))
     simulator, samples = Simulator.exact(plan), evaluator.samples
     # Test samples count too: one overflow is a fault, and no matter of chance.
     seen = faults.extremes(simulator, samples, evaluator.split.all)
@@ -120,7 +123,7 @@ def _in_fp16(plan: Plan, protected: Container[str], context: Context) -> Plan:
             "The model does not run on repeated samples, so FP16's range was checked only up to "
             "the data's sizes. Add a sample of the largest shape."
         )
-    return with_fp16(plan, needs_fp32(plan, seen, protected))
+    return with_halves(plan, needs_fp32(plan, seen, protected))
 
 
 def _is_mixed_already(graph: Graph) -> bool:
@@ -142,7 +145,7 @@ def _meeting(floor: Floor, scores: Scores) -> Scores:
 
 
 def _narrowed_by_halving(
-    plan: Plan, reasons: dict[str, Reason], is_fine: Callable[[Plan], bool]
+    plan: Plan, reasons: dict[str, Reason], half: str, is_fine: Callable[[Plan], bool]
 ) -> Plan:
     """Start with all in FP32, and convert ever smaller runs of nodes while the result `is_fine`."""
     graph = plan.graph
@@ -155,11 +158,11 @@ def _narrowed_by_halving(
         run = pending.popleft()
         converted = set(run)
         fewer = {key: reason for key, reason in left.items() if key not in converted}
-        if is_fine(with_fp16(plan, reasons | fewer)):
+        if is_fine(with_halves(plan, reasons | fewer, half)):
             left = fewer
         elif len(run) > 1:
             pending += run[: len(run) // 2], run[len(run) // 2 :]
-    return with_fp16(plan, reasons | left)
+    return with_halves(plan, reasons | left, half)
 
 
 def _losers_by_fp32(engine: Attribution) -> tuple[tuple[str, ...], str]:

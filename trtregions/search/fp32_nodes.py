@@ -1,4 +1,4 @@
-"""Finds the nodes that have to stay in FP32 when the rest of a model goes to FP16."""
+"""Finds the nodes that have to stay in FP32 when the rest of a model goes to 16 bits."""
 
 from collections.abc import Container, Iterator, Mapping
 
@@ -19,21 +19,24 @@ _TEXTS = {
     "protected": "--keep protects them.",
     "overflow": "Their values come near or pass 65504, where FP16 ends.",
     "underflow": "Their values are too small for FP16.",
-    "norm": "They are a norm that is written out, whose squares and epsilon do not fit FP16.",
-    "position": "They compute an index or an angle, and FP16 counts exactly only to 2048.",
-    "accuracy": "In FP16 they cost too much accuracy.",
+    "norm": "They are a norm that is written out, whose squares and epsilon need FP32.",
+    "position": "They compute an index or an angle, which 16 bits do not count exactly.",
+    "accuracy": "In 16 bits they cost too much accuracy.",
 }
 REASONS = {cause: Reason(cause, text) for cause, text in _TEXTS.items()}
 
 
 def needs_fp32(
-    plan: Plan, seen: Mapping[str, Extremes], protected: Container[str]
+    plan: Plan, seen: Mapping[str, Extremes] | None, protected: Container[str]
 ) -> dict[str, Reason]:
-    """Return the reason of each such node. `seen` is from a run in FP32, and empty without data."""
+    """Return the reason of each such node.
+
+    `seen` is from a run in FP32. It is empty without data, and None where no range is too large.
+    """
     graph = plan.graph
     found = [
         *((node, "protected") for node in graph.nodes if node.key in protected),
-        *_out_of_range(plan, seen),
+        *(() if seen is None else _out_of_range(plan, seen)),
         *((node, "norm") for node in _written_out_norms(graph)),
         *((node, "position") for node in _positions(graph)),
     ]

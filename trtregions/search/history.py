@@ -53,10 +53,12 @@ class SearchHistory:
         names = tuple(dict.fromkeys(node.name for node in nodes))
         self.kept.append(KeptEdit(kind, names, reason, None, purpose))
 
-    def add_trials(self, trials: Sequence[FallbackTrial], kept: Point) -> None:
+    def add_trials(self, trials: Sequence[FallbackTrial], kept: Point, wider: str) -> None:
         """Place the fall-back's trials around the model that it chose."""
         self.points += [
-            Point(f"{n} returned to float", accuracy, kept.estimated_ms + extra_ms, is_built=False)
+            Point(
+                f"{n} returned to {wider}", accuracy, kept.estimated_ms + extra_ms, is_built=False
+            )
             for n, accuracy, extra_ms in trials
             if kept.estimated_ms and extra_ms and kept.estimated_ms + extra_ms > 0
         ]

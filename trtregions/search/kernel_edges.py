@@ -52,9 +52,17 @@ class KernelEdges:
         crosses = target.ask(facts.DQ_CROSSES_POOL)
         self._carriers = ops.CARRIES_Q - (set() if crosses else {"MaxPool"})
 
-    def around(self, layers: Sequence[Node]) -> Plan:
-        """Return the plan that quantizes these layers, and what keeps chains of them in 8 bits."""
-        operands = [self._ahead_of_pad(layer, i) for layer in layers for i in (0, 1)]
+    def around(self, layers: Sequence[Node], weight_only: Container[str]) -> Plan:
+        """Return the plan that quantizes these layers, and what keeps chains of them in 8 bits.
+
+        The operators in `weight_only` keep their activations in float.
+        """
+        operands = [
+            self._ahead_of_pad(layer, i)
+            for layer in layers
+            for i in (0, 1)
+            if layer.op not in weight_only or self._graph.is_constant(layer.input(i))
+        ]
         first = self._quantized(operands)
         if not any(layer.op in ops.CONV for layer in layers):
             return first

@@ -30,6 +30,8 @@ _TEXTS = {
     "no-range": "The calibration cache has no range for their input.",
     "plugin": "They lie behind a plugin that onnxruntime cannot run, so nothing calibrates them.",
     "attention": "They are attention that no fused 8-bit kernel is known to take.",
+    "no-weights": "They have no weights, and --precision int4 quantizes no activation of a MatMul.",
+    "single-query": "They are attention for a single query, which 8 bits make no faster.",
     "not-faster": "With the conversions around them, they are estimated to be no faster in 8 bits.",
 }
 REASONS = {cause: Reason(cause, text) for cause, text in _TEXTS.items()}
@@ -48,10 +50,13 @@ class Placement:
         lacks_range: Callable[[str], str | None],
     ) -> None:
         """`lacks_range` gives the cause, if any, for which a tensor cannot be calibrated."""
-        self._graph, self._target, self._codes = plan.graph, target, codes
+        self._graph, self._target, self._codes = plan.graph, target, codes.in_8_bits
+        self._weight_only = frozenset() if codes.covers_activations else ops.MATMUL
         self._largest = plan.graph.with_input_shapes(largest_shapes)
         self._protected, self._lacks_range = protected, lacks_range
-        self._edges = KernelEdges(plan, target, codes, protected, lambda t: not lacks_range(t))
+        self._edges = KernelEdges(
+            plan, target, self._codes, protected, lambda t: not lacks_range(t)
+        )
         self._layers = plan.graph.working_nodes(ops.CONV_MATMUL)
         self._blocks = attention_blocks(plan.graph)
 
@@ -83,10 +88,15 @@ class Placement:
         for block in self._blocks:
             keys = block.scores.key, block.context.key
             own = next((causes[key] for key in keys if key in causes), None)
-            if cause := own or (None if self._is_fused(block, causes) else REASONS["attention"]):
+            if cause := own or self._why_not_attention(block, causes):
                 causes |= dict.fromkeys(keys, cause)
-        plan = self._edges.around([layer for layer in self._layers if layer.key not in causes])
-        return plan.explain(causes)
+        layers = [layer for layer in self._layers if layer.key not in causes]
+        return self._edges.around(layers, self._weight_only).explain(causes)
+
+    def _why_not_attention(self, block: Attention, causes: Container[str]) -> Reason | None:
+        if block.lengths(self._graph)[0] == 1:
+            return REASONS["single-query"]
+        return None if self._is_fused(block, causes) else REASONS["attention"]
 
     def _why_not(self, layer: Node) -> str | None:
         graph, operands = self._graph, layer.inputs[:2]
@@ -101,6 +111,8 @@ class Placement:
             or (layer.op in ops.CONV and activations != [layer.input(0)])
         ):
             return "not-constant"
+        if layer.op in self._weight_only and len(activations) == 2:
+            return "no-weights"
         if lacks_a_kernel(graph, layer, self._codes.dtype, self._target) or self._is_padded(layer):
             return "no-kernel"
         return next(filter(None, lacks), None)

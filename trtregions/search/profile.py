@@ -1,5 +1,6 @@
 """Takes the optimization profile from the data, for the inputs that no flag sizes."""
 
+from collections.abc import Container
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,9 @@ from trtregions.engine.input_shapes import Dims, shape_ranges
 from trtregions.engine.options import BuildOptions
 from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
+from trtregions.text.phrases import listing
+
+_MOST_NAMED = 5
 
 
 def with_data_shapes(
@@ -36,17 +40,29 @@ def with_data_shapes(
         usual[name] = _dims(np.clip(middle, low, high))
         if (low != high).any():
             least[name], most[name] = _dims(low), _dims(high)
-    spelled = ", ".join(
+    least, most = _consistent(least, samples, lows), _consistent(most, samples, highs)
+    described = [
         f"{name} {_spelled(usual[name])}"
         + (f" (from {_spelled(least[name])} to {_spelled(most[name])})" if name in most else "")
         for name in names
-    )
+    ]
+    spelled = listing(described, _MOST_NAMED)
     return replace(
         options,
         shapes={**usual, **options.shapes},
         min_shapes={**least, **options.min_shapes},
         max_shapes={**most, **options.max_shapes},
     ), [f"The engine is for the data's sizes: {spelled}. --shape sets others."]
+
+
+def _consistent(ends: dict[str, Dims], samples: Samples, given: Container[str]) -> dict[str, Dims]:
+    """Keep the data's sums of lengths at one end of a profile, where TensorRT checks them too."""
+    found = dict(ends)
+    for (name, axis), terms in samples.sums.items():
+        if name not in given and ends.keys() >= {name, *(other for other, _ in terms)}:
+            total = sum(ends[other][own] for other, own in terms)
+            found[name] = (*found[name][:axis], total, *found[name][axis + 1 :])
+    return found
 
 
 def _dims(sizes: Array) -> Dims:

@@ -74,6 +74,11 @@ class Pruner:
         if self._to_beat is not None:
             self.pruned(plan)
 
+    def require_faster(self, plan: Plan, to_beat: float) -> None:
+        """Raise CannotWinError unless a plan, as it is, stays under this share of FP16's time."""
+        if self._fp16.ms and (ratio := self._predicted(plan).ms / self._fp16.ms) >= to_beat:
+            raise CannotWinError(ratio)
+
     @cached_property
     def _fp16(self) -> _Predicted:
         return self._predicted(self._fp16_plan)

@@ -8,6 +8,7 @@ from trtregions.calibrate.cache import Cache
 from trtregions.plan.float_baseline import baseline_plan
 from trtregions.plan.plan import Plan
 from trtregions.search.accuracy import calibrate_to_floor, restore_accuracy
+from trtregions.search.blocks import Blocks
 from trtregions.search.builds import Built
 from trtregions.search.candidates import Candidates
 from trtregions.search.context import Context
@@ -23,6 +24,7 @@ class Start:
     name: str  # what the progress calls its build
     scores: Scores | None = None  # of `plan`, if it is calibrated and there is data
     cache: Cache | None = None
+    blocks: Blocks | None = None  # where the aim is 4 bits, and `plan` is what to fall back on
     is_users: bool = False  # whether someone else chose its pairs and types, so both are in doubt
 
 
@@ -51,7 +53,9 @@ def search(start: Start, context: Context) -> Outcome:
             context = context.starting_from(scores)
             best, scores = restore_accuracy(first, scores, judge.starting_from(scores), context)
     else:
-        best, scores = calibrate_to_floor(start.plan, start.name, context, start.cache)
+        best, scores = calibrate_to_floor(
+            start.plan, start.name, context, start.cache, start.blocks
+        )
         first = best
     accurate, context = best, context.starting_from(scores) if scores else context
 

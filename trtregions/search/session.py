@@ -20,7 +20,7 @@ from trtregions.graph.constants import byte_size
 from trtregions.graph.model import Graph
 from trtregions.graph.save import data_path, save_model, source_files
 from trtregions.graph.spill import spilling_beside
-from trtregions.plan.half_precision import with_fp16
+from trtregions.plan.half_precision import with_halves
 from trtregions.plan.lift import lift
 from trtregions.plan.plan import Plan
 from trtregions.search.builds import Builds
@@ -85,7 +85,7 @@ class Session:
         if judge := context.judge:
             self.request.progress("running the test samples")
             written = lift(best.lowered.model)
-            tested = with_fp16(written, best.plan.fp32_reasons) if is_narrowed else written
+            tested = with_halves(written, best.plan.fp32_reasons) if is_narrowed else written
             test = final_test(tested, judge.evaluator, judge.floor)
         model, output, notes = best.lowered.model, self.request.output, context.history.notes
         pinned = nodes_to_pin(best, context)

@@ -15,8 +15,9 @@ LEAST_SM = (((10, 0), 70), ((10, 5), 75))
 # The nearest target of TensorRT-RTX that has the same types.
 RTX_STAND_INS = {70: 80, 72: 80, 75: 80, 87: 86, 90: 89, 100: 120, 103: 120, 110: 120}
 QUANTIZED_TYPES = frozenset({"int8", "uint8", "fp8", "int4", "fp4"})
-FIRST_SM = {"fp8": 89, "fp4": 100}
-FIRST_RELEASE = {"fp8": (9, 0), "int4": (10, 0), "fp4": (10, 8)}
+# From the support matrices of TensorRT-RTX and Model-Optimizer, and onnx-tensorrt's changelog.
+FIRST_SM = {"bf16": 80, "int4": 80, "fp8": 89, "fp4": 100}
+FIRST_RELEASE = {"bf16": (9, 0), "fp8": (9, 0), "int4": (10, 0), "fp4": (10, 8)}
 # Tensor Cores work on channels in groups of this many.
 CHANNEL_GROUPS = {"int8": 16, "fp8": 16, "fp16": 8, "bf16": 8}
 IMAGE_CHANNELS = 4
@@ -129,6 +130,11 @@ REFUSES_DQ_OUTPUT_TYPE = (
 NEEDS_EVEN_ROWS = Fact[bool]("The last axis of a 4-bit tensor has to be even").known(
     True, _IMPORTER, before=(10, 2)
 )
+INT4_BLOCKS = (
+    Fact[tuple[int, ...]]("The sizes of the blocks of INT4 weights that a GEMM expands itself")
+    .known((16, 32, 64, 128, 256), _PROBES, "rtx")
+    .known((64, 128), "Developer Guide, Quantization Schemes")
+)
 EMULATES_FP4 = Fact[bool]("FP4 builds without FP4 hardware").known(
     True, "a third party's copy of the support matrix of 11.4", sms=(89, 90)
 )
@@ -218,6 +224,10 @@ _FP8_KERNELS = NarrowKernels(
     needs_whole_channel_groups=True,
 )
 NARROW_KERNELS = {"int8": _INT8_KERNELS, "fp8": _FP8_KERNELS}
+
+
+BLOCK_SIZES = {"int4": INT4_BLOCKS}  # of the types that have a choice
+MOST_AXES_FOR_DYNAMIC_Q = 3
 
 
 def kernels_for(dtype: str) -> NarrowKernels:

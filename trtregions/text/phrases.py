@@ -21,6 +21,12 @@ def natural_order(text: str) -> list[str | int]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]+)", text))]
 
 
+def alternatives(items: Sequence[object]) -> str:
+    """Join choices, as in "16, 32 or 64"."""
+    *rest, last = map(str, items)
+    return f"{', '.join(rest)} or {last}" if rest else last
+
+
 def listing(items: Sequence[str], most: int, separator: str = ", ") -> str:
     """Join the first `most` items, and say how many more there are."""
     more = f" and {len(items) - most} more" if len(items) > most else ""

@@ -1,0 +1,87 @@
+"""Checks the precision that `quantize` is asked for, against the request and the target."""
+
+from typing import NamedTuple
+
+from trtregions.engine.measurements import given_measurement
+from trtregions.errors import InputError
+from trtregions.files.inputs import PathLike
+from trtregions.qdq.formats import AUTO, BF16, FP16, INT8, PRECISIONS, WRITABLE, Format
+from trtregions.search.blocks import block_sizes
+from trtregions.search.request import Request
+from trtregions.targets import facts
+from trtregions.targets.target import Target, spelled
+
+
+class Settings(NamedTuple):
+    """What `quantize` takes beyond a search's request."""
+
+    precision: str
+    calib_cache: PathLike | None = None  # to read
+    save_calib_cache: PathLike | None = None
+    block_size: int | None = None
+
+    @property
+    def quantizes(self) -> bool:
+        return self.precision not in (FP16, BF16)
+
+    def check(self, request: Request) -> None:
+        """Raise InputError unless the request can give what the settings ask."""
+        precision, cache = self.precision, self.calib_cache
+        if precision not in PRECISIONS:
+            raise InputError(f"Unknown precision {precision}. Choose from {', '.join(PRECISIONS)}.")
+        if cache is not None and precision not in (INT8.name, AUTO):
+            raise InputError("A calibration cache holds ranges for INT8. Leave out --calib-cache.")
+        if self.save_calib_cache is not None and request.calib is None:
+            raise InputError("--save-calib-cache takes its ranges from data. Give --calib too.")
+        in_blocks = [name for name, codes in WRITABLE.items() if codes.block_size]
+        if self.block_size is not None and precision not in (*in_blocks, AUTO):
+            raise InputError(
+                f"{precision.upper()} has no blocks. Leave out --block-size, or use --precision "
+                f"{in_blocks[0]}."
+            )
+        if self.quantizes and request.calib is None and cache is None:
+            advice = ", or --calib-cache with a cache that TensorRT wrote"
+            raise InputError(
+                "Scales come from data. Give --calib data.npz with 32 or more real samples"
+                f"{advice if precision in (INT8.name, AUTO) else ''}."
+            )
+        is_measured = self.quantizes and given_measurement(request.options)
+        if (precision == AUTO or is_measured) and request.max_builds < 2:
+            raise InputError(
+                "--precision auto and --latency need a build of the FP16 model too. "
+                "Raise --max-builds."
+            )
+        if request.measure.metric is not None and request.min_accuracy is None:
+            raise InputError(
+                "--metric has a scale of its own, so give its floor with --min-accuracy."
+            )
+
+    def formats(self, target: Target) -> list[Format]:
+        """Return the formats to quantize to: the one that is asked for, or all of the target's."""
+        if self.precision == AUTO:
+            offered = [INT8] if self.calib_cache else WRITABLE.values()
+            found = [codes for codes in offered if not lacking(codes.dtype, target)]
+        else:
+            found = [WRITABLE[self.precision]] if self.quantizes else []
+            if needs := lacking(found[0].dtype if found else self.precision, target):
+                raise InputError(
+                    f"{self.precision.upper()} needs {needs}. Name such a GPU with --gpu and such "
+                    f"a --release, or use --precision {INT8.name if found else FP16}."
+                )
+        for codes in found:
+            self.block_sizes(codes, target)
+        return found
+
+    def block_sizes(self, codes: Format, target: Target) -> list[int]:
+        """Return a format's sizes of block. Under `auto`, one without a choice keeps its own."""
+        is_meant = self.precision == codes.name or codes.dtype in facts.BLOCK_SIZES
+        asked = self.block_size if is_meant else None
+        return block_sizes(codes, asked, target) if codes.block_size else []
+
+
+def lacking(dtype: str, target: Target) -> str | None:
+    """Return what a type needs, in words, if the target does not have it."""
+    sm, release = facts.FIRST_SM.get(dtype, 0), facts.FIRST_RELEASE.get(dtype, (0, 0))
+    is_lacking = (target.sm or sm) < sm or (target.release or release) < release
+    first = spelled(release).removesuffix(".0")
+    return f"sm{sm} and TensorRT {first} or later" if is_lacking else None
