@@ -72,17 +72,17 @@ def test_every_blocker_is_reported_at_once_with_its_option():
 
 def blocked(kind, block):
     net = Net(opset=23)
-    weight = net.const(np.ones((64, 64)), kind)
-    scales = net.const(np.full((64 // block, 64), 0.1))
+    weight = net.const(np.ones((128, 64)), kind)
+    scales = net.const(np.full((128 // block, 64), 0.1))
     dq = net.op("DequantizeLinear", weight, scales, axis=0, block_size=block)
-    return net.model(net.op("MatMul", net.input(8, 64), dq))
+    return net.model(net.op("MatMul", net.input(8, 128), dq))
 
 
 @pytest.mark.parametrize(
     ("model", "scheme", "too_old", "new_enough"),
     [
         (conv_chain(lambda n, x: n.qdq(x, kind=FP8)), "fp8 per-tensor", 86, 89),
-        (blocked(ml_dtypes.int4, 32), "int4 blocks of 32", None, 86),
+        (blocked(ml_dtypes.int4, 64), "int4 blocks of 64", None, 86),
         (blocked(ml_dtypes.float4_e2m1fn, 16), "nvfp4 blocks of 16", 86, 120),
     ],
     ids=["fp8", "int4", "nvfp4"],
@@ -127,6 +127,12 @@ def test_nvfp4_is_recognized_before_and_after_a_build():
 @pytest.mark.rtx
 def test_int4_weights_are_no_waste():
     assert (
-        trtregions.validate(blocked(ml_dtypes.int4, 32), trtregions.BuildOptions(sm=89)).findings
+        trtregions.validate(blocked(ml_dtypes.int4, 64), trtregions.BuildOptions(sm=89)).findings
         == []
     )
+
+
+@pytest.mark.parametrize(("block", "cause"), [(32, "unusual-size"), (128, "one-block")])
+def test_blocks_that_tensorrt_has_no_kernel_for_are_named(block, cause):
+    findings = trtregions.inspect_qdq(blocked(ml_dtypes.int4, block), sm=89).findings
+    assert [(f.code, f.cause) for f in findings] == [("block-layout", cause)]

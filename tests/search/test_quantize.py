@@ -251,7 +251,7 @@ def test_a_bad_cache_is_refused(text, cause, save, out):
     [
         (mlp(), {}, "trtregions tune"),
         (mlp(None), {"calib": None}, "--calib"),
-        (mlp(None), {"precision": "int4"}, "Unknown precision"),
+        (mlp(None), {"precision": "int2"}, "Unknown precision"),
         (mlp(None), {"precision": "fp8", "build": BuildOptions(gpu="a100")}, "FP8 needs sm89"),
         (mlp(None), {"keep": ["nothing"]}, "matches no node"),
         (mlp(None), {"metric": cosine}, "--min-accuracy"),

@@ -80,6 +80,14 @@ def lowest_bound(figures: list[Observations]) -> float | None:
     return None if None in bounds else min((b for b in bounds if b is not None), default=None)
 
 
+def highest_mean(totals: Array, counts: Array) -> float | None:
+    """Return an upper bound on a loss for each item, from each sample's total over its items."""
+    if len(counts) < 2:
+        return None
+    least = float((totals / counts).min())
+    return least + _highest_rate(totals - least * counts, counts, 0, len(counts))
+
+
 def _clopper_pearson(share: float, size: float) -> float:
     right, wrong = share * size, max(1 - share, 0) * size
     return float(special.betaincinv(right, wrong + 1, 1 - CONFIDENCE)) if right > 0 else 0.0

@@ -44,12 +44,21 @@ def at_largest_shapes(
     steps = math.log(max(ratios.values()), step)
     before = extremes_in(simulator, batch)
     after = extremes_in(simulator, _grown(batch, samples, ratios, step))
+
+    def factor(first: float, second: float) -> float:
+        growth = second / (first or math.inf)
+        is_growing = growth >= _LEAST_GROWTH ** math.log2(step)
+        return float(min(growth, step**4) ** steps) if is_growing else 1.0
+
     grown = dict(seen)
     for tensor in seen.keys() & before.keys() & after.keys():
-        growth = after[tensor].peak / (before[tensor].peak or math.inf)
-        if growth >= _LEAST_GROWTH ** math.log2(step):
-            own, factor = seen[tensor], min(growth, step**4) ** steps
-            grown[tensor] = own._replace(low=own.low * factor, high=own.high * factor)
+        own, first, second = seen[tensor], before[tensor], after[tensor]
+        # Each side on its own: a mask that only the longer sample has makes no value larger.
+        both = factor(first.peak, second.peak)
+        grown[tensor] = own._replace(
+            low=own.low * min(both, factor(first.low, second.low) if first.low else both),
+            high=own.high * min(both, factor(first.high, second.high) if first.high else both),
+        )
     return grown
 
 

@@ -1,6 +1,7 @@
 """Measures the signals that rank two placements, and gives the verdict that they support."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ KERNEL_TIME_NOISE = 0.05
 BYTES_SLACK = 0.02
 # Scales and biases count among the weights, so equal operators can differ by this share.
 SIZE_SLACK = 0.05
+# Reading this share more bytes of weights may cost more than any count saves.
+WEIGHT_SLACK = 0.25
 
 
 class Verdict(NamedTuple):
@@ -178,7 +181,14 @@ def _in_words(items: list[str]) -> str:
 
 
 def _leads(name: str, x: Signals, y: Signals) -> str:
-    return f"{name} has {_in_words(_gains(x, y))}."
+    lighter = ["fewer bytes of weights"] if _has_heavier_weights(y, x) else []
+    return f"{name} has {_in_words(_gains(x, y) + lighter)}."
+
+
+def _has_heavier_weights(x: Signals, y: Signals) -> bool:
+    """Tell whether `y` saves weights in a way that no count shows, as 4-bit weights do."""
+    is_heavier = (x.weight_bytes or 0) > (y.weight_bytes or math.inf) * (1 + WEIGHT_SLACK)
+    return is_heavier and not y.wasted_qdq and x.low_precision_ops == y.low_precision_ops
 
 
 def _advantage(x: Signals, y: Signals) -> str | None:
@@ -195,6 +205,7 @@ def _advantage(x: Signals, y: Signals) -> str | None:
         x.kernels > y.kernels + redeemed
         or x.attention_fused < y.attention_fused
         or outside_attention < 0
+        or _has_heavier_weights(x, y)
     ):
         return None
     if x.attention_fused == y.attention_fused:

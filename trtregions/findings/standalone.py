@@ -37,6 +37,8 @@ def standalone_qdq(attribution: Attribution) -> Iterator[Site]:
         if not qdq or not only_converts(attribution, kernel):
             continue
         node = qdq[0]
+        if node.op in ops.DYNAMIC_QUANTIZE:
+            continue  # It has to see a whole block before it can scale it.
         maker = origin(graph, node.input(0), (ops.COMMUTING | ops.QDQ) - {"Pad"})
         if (
             maker

@@ -56,8 +56,8 @@ _EXPLANATIONS = {
     ),
     "attention-operator": (
         "the Attention operator has no 8-bit kernel that pairs on its inputs select",
-        "Remove the pairs on query, key and value. For INT8 attention, export with opset 22 or "
-        "lower, which writes it as MatMul and Softmax.",
+        "Remove the pairs on query, key and value. For 8-bit attention, give the float model to "
+        "`trtregions quantize`, which writes it as MatMul and Softmax.",
     ),
     "no-kernel": (
         "the compiler chose no 8-bit kernel for this {op}, although both operands are quantized",

@@ -1,15 +1,15 @@
-"""Makes a model of its own from some of a graph's nodes."""
+"""Makes a model that shows part of a graph: some of its nodes, or more of its tensors."""
 
 from collections.abc import Iterable, Sequence
 
 import onnx
 
 from trtregions.graph import ops
-from trtregions.graph.load import graph_from_proto
+from trtregions.graph.load import derived_graph, graph_from_proto
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.protos import node_protos
-from trtregions.graph.tensor_types import UNKNOWN, value_info
+from trtregions.graph.tensor_types import UNKNOWN, TensorType, value_info
 
 
 def part_of(graph: Graph, members: Sequence[Node], without: Iterable[int] = ()) -> Graph | None:
@@ -88,3 +88,13 @@ def free_tensors(nodes: Sequence[Node]) -> list[str]:
     """Return the tensors that these nodes read and none of them writes."""
     written = {"", *(tensor for node in nodes for tensor in node.outputs)}
     return list(dict.fromkeys(t for node in nodes for t in node.reads if t not in written))
+
+
+def with_outputs(graph: Graph, tensors: Iterable[str]) -> Graph:
+    """Return the model with these tensors as further outputs."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(graph.proto)
+    for tensor in tensors:
+        rank_only = tuple(None for _ in graph.shape(tensor) or ())
+        proto.graph.output.append(value_info(tensor, TensorType(graph.dtype(tensor), rank_only)))
+    return derived_graph(graph, proto)

@@ -46,6 +46,7 @@ def quantization_result(quantized: Quantized, output: Path) -> Quantization:
         Point.of(name, engine, finished.test.scores if finished.test else None),
     ]
     evidence, is_chosen = engine.engine.evidence, quantized.choice is not None
+    in_doubt = None if is_chosen else found  # The choice has its own words for the time.
     notes = (*evidence.notes, *history.notes, *command_notes(finished))
     return Quantization(
         model=best.plan.graph.label,
@@ -73,7 +74,7 @@ def quantization_result(quantized: Quantized, output: Path) -> Quantization:
         warnings=(
             *tested.warnings,
             *history.warnings,
-            *(speed_warnings(formats, precision, found) if is_quantized and not is_chosen else ()),
+            *(speed_warnings(formats, precision, in_doubt) if is_quantized else ()),
             *([] if judge else [_UNCHECKED]),
             *filter(None, [tested.too_few]),
         ),

@@ -22,8 +22,8 @@ def speed_warnings(formats: Collection[str], precision: str, found: Difference |
     """Return warnings unless the model has layers in `precision`, and is known to beat FP16."""
     if not formats:
         return ["No layer is in 8 bits, so the result is as fast as FP16 at best."]
-    missing = [] if precision in formats else [f"No layer is in {precision.upper()}."]
-    return missing + _against_fp16(found)
+    missing = f"No layer is in {precision.upper()}: each has fallen back to more bits."
+    return ([] if precision in formats else [missing]) + _against_fp16(found)
 
 
 def _against_fp16(found: Difference | None) -> list[str]:

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trtregions.accuracy.bounds import Observations, lowest_bound
+from trtregions.accuracy.bounds import highest_mean, lowest_bound
 from trtregions.accuracy.records import ClassAgreement, OutputAccuracy, TaskAgreement
 from trtregions.accuracy.reference import ReferenceOutputs
 from trtregions.accuracy.scores import MEASURED, Scores
 from trtregions.accuracy.tasks.labels import LabelTask
-from trtregions.accuracy.tasks.tally import Tally
 from trtregions.data.outliers import named, outlier_warnings
 
 _GRAVE_LOSS, _TIMES_THE_MEDIAN, _FEWEST_SAMPLES = 0.05, 20, 4
@@ -38,7 +37,8 @@ def describe_task(
     if not task or not tally or (worst := tally.worst) is None:
         return None
     found, distance = tally.field("found").sum(0), tally.field("distance")[:, worst]
-    kl = _per_token(tally, worst) if isinstance(task, LabelTask) and task.has_kl else None
+    has_kl, tokens = isinstance(task, LabelTask) and task.has_kl, tally.field("found")[:, worst]
+    kl_high = highest_mean(distance[tokens > 0], tokens[tokens > 0]) if has_kl else None
     matched, recall = tally.field("agreed")[:, worst].sum() / 2, tally.recall()
 
     def bound(groups: list[int]) -> float | None:
@@ -56,8 +56,8 @@ def describe_task(
         agreement=tally.agreement(worst).mean,
         low=bound(judged),
         count=int(found[worst]),
-        kl=float(distance.sum() / found[worst]) if kl else None,
-        kl_high=kl.upper() if kl and has_bound else None,
+        kl=float(distance.sum() / found[worst]) if has_kl else None,
+        kl_high=kl_high if has_bound else None,
         outputs=task.outputs,
         reason=task.reason,
         classes=tuple(sorted(classes, key=lambda each: (not each.is_judged, each.iou))),
@@ -95,9 +95,3 @@ def sample_warnings(reference: ReferenceOutputs, scores: Scores) -> Iterator[str
             f"The outputs are {scores.task.kind}, but the float model finds none in the samples "
             "that were scored, so the task has no figure. Give samples in which it does."
         )
-
-
-def _per_token(tally: Tally, group: int) -> Observations:
-    """Return each sample's mean KL divergence."""
-    tokens = tally.field("found")[:, group]
-    return Observations(tally.field("distance")[tokens > 0, group] / tokens[tokens > 0])

@@ -21,6 +21,7 @@ from trtregions.text.phrases import alternatives
 _TEXTS = {
     "no-kernel": "TensorRT has 4-bit kernels only where an activation meets a weight matrix.",
     "block-size": "Their inputs do not split into two or more whole blocks.",
+    "odd-width": "With an odd number of outputs, a kernel of its own would expand the weight.",
     "axes": "TensorRT quantizes a tensor as it runs only if that has 2 or 3 axes.",
     "output-head": "They are a language model's output head, which 4 bits harm most.",
 }
@@ -101,6 +102,9 @@ def _obstacle(graph: Graph, layer: Node, codes: Format) -> str | None:
     is_matrix = graph.is_constant(weight) and len(graph.shape(weight) or ()) == 2
     if layer.op not in ops.MATMUL or layer.attrs.get("transA") or not is_matrix:
         return "no-kernel"
+    outputs = (graph.shape(weight) or (0, 0))[output_axis(graph, layer)] or 0
+    if not codes.covers_activations and outputs % 2:
+        return "odd-width"
     return "axes" if codes.dynamic_op and not 2 <= rank <= facts.MOST_AXES_FOR_DYNAMIC_Q else None
 
 

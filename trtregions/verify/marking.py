@@ -6,15 +6,12 @@ Marking every tensor would undo the fusions, and a fault often goes with them.
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
-import onnx
-
 from trtregions.engine.kernels import Kernel
 from trtregions.errors import BuildError, UnfinishedBuildError
 from trtregions.graph import dtypes, ops
-from trtregions.graph.load import derived_graph
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
-from trtregions.graph.tensor_types import TensorType, value_info
+from trtregions.graph.parts import with_outputs
 from trtregions.match.attribution import Attribution
 from trtregions.qdq.formats import INT8
 
@@ -58,16 +55,6 @@ def marked(engine: Attribution, build: Callable[[Graph], Attribution]) -> Marked
             break
         tensors = [tensor for tensor in tensors if tensor not in near]
     return max(trials[1:] or trials, key=lambda trial: trial.kernels_kept)
-
-
-def with_outputs(graph: Graph, tensors: Iterable[str]) -> Graph:
-    """Return the model with these tensors as further outputs."""
-    proto = onnx.ModelProto()
-    proto.CopyFrom(graph.proto)
-    for tensor in tensors:
-        rank_only = tuple(None for _ in graph.shape(tensor) or ())
-        proto.graph.output.append(value_info(tensor, TensorType(graph.dtype(tensor), rank_only)))
-    return derived_graph(graph, proto)
 
 
 def _leaving(engine: Attribution, kernel: Kernel) -> list[str]:
