@@ -1,7 +1,8 @@
 """Writes the trained models of ../shared/trained, and the peers' INT8 versions of each.
 
 Usage: trained_models.py DIR
-Run it in a Python that has torch, transformers, scikit-image, onnxscript and nvidia-modelopt[onnx].
+Run it in a Python that has torch, transformers, scikit-image, onnxscript, nncf and
+nvidia-modelopt[onnx].
 With a peer, a model and an output it quantizes that one: trained_models.py modelopt IN OUT
 """
 
@@ -12,23 +13,52 @@ from pathlib import Path
 import numpy as np
 
 NAMES = ("resnet18", "minilm", "dinov2")
+WITH_TASKS = ("mobilenet_v3", "text_detector", "detr", "distilgpt2")
+HEAD = "node_linear"  # of DistilGPT2
 
 
-def modelopt(model, output):
+def feeds(model):
+    data = dict(np.load(model.with_suffix(".calib.npz")))
+    count = len(next(iter(data.values())))
+    return [{name: a[i : i + 1] for name, a in data.items()} for i in range(count)]
+
+
+def modelopt(model, output, **options):
     from modelopt.onnx.quantization import quantize
 
     data = dict(np.load(model.with_suffix(".calib.npz")))
-    quantize(str(model), calibration_data=data, output_path=str(output))
+    quantize(str(model), calibration_data=data, output_path=str(output), **options)
+
+
+def awq_clip(model, output):
+    """Model-Optimizer's INT4, with the output head left in float."""
+    options = {"calibration_method": "awq_clip", "nodes_to_exclude": [HEAD], "block_size": 128}
+    modelopt(model, output, quantize_mode="int4", **options)
+
+
+def nncf(model, output):
+    import nncf
+    import onnx
+
+    source = onnx.load(model)
+    is_transformer = any(node.op_type == "Softmax" for node in source.graph.node)
+    quantized = nncf.quantize(
+        source,
+        nncf.Dataset(feeds(model)),
+        preset=nncf.QuantizationPreset.PERFORMANCE,
+        model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
+        advanced_parameters=nncf.AdvancedQuantizationParameters(
+            overflow_fix=nncf.OverflowFix.DISABLE
+        ),
+    )
+    onnx.save(quantized, output)
 
 
 def onnxruntime(model, output):
     from onnxruntime.quantization import CalibrationDataReader, quantize_static
 
-    data = dict(np.load(model.with_suffix(".calib.npz")))
-    count = len(next(iter(data.values())))
-
     class Reader(CalibrationDataReader):
-        batches = ({name: a[i : i + 1] for name, a in data.items()} for i in range(count))
+        batches = iter(feeds(model))
 
         def get_next(self):
             return next(self.batches, None)
@@ -44,10 +74,11 @@ def onnxruntime(model, output):
 
 
 PEERS = {"modelopt": modelopt, "onnxruntime": onnxruntime}
+QUANTIZERS = PEERS | {"nncf": nncf, "awq_clip": awq_clip}
 
 if __name__ == "__main__":
-    if sys.argv[1] in PEERS:
-        PEERS[sys.argv[1]](*map(Path, sys.argv[2:]))
+    if sys.argv[1] in QUANTIZERS:
+        QUANTIZERS[sys.argv[1]](*map(Path, sys.argv[2:]))
     else:
         folder = Path(sys.argv[1])
         make = Path(__file__).resolve().parents[2] / "shared/trained/make.py"

@@ -19,7 +19,8 @@ from trtregions.engine import logs, on_gpu, process
 from trtregions.engine.gpu import Device
 from trtregions.evidence.sources import engines_for
 from trtregions.graph.load import load_graph
-from trtregions.verify.marking import marked, with_outputs
+from trtregions.graph.parts import with_outputs
+from trtregions.verify.marking import marked
 
 pytestmark = pytest.mark.rtx
 TWO = {"x": DATA["x"][:2]}

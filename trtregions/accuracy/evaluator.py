@@ -1,5 +1,6 @@
 """Measures plans against a reference, on the user's data."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ from trtregions.accuracy.plausibility import require_plausible
 from trtregions.accuracy.ranges import Distribution, measure_distributions
 from trtregions.accuracy.reference import ReferenceOutputs
 from trtregions.accuracy.scores import MetricValues, Scores
+from trtregions.accuracy.screening import screened_losses
 from trtregions.accuracy.simulator import Simulator
 from trtregions.data.samples import Samples
 from trtregions.data.split import Split
@@ -34,21 +36,40 @@ class Store(Protocol):
 class Evaluator:
     """Holds the data and the reference's outputs, and scores plans against them."""
 
-    def __init__(self, reference: ReferenceOutputs, store: Store | None = None) -> None:
+    def __init__(
+        self,
+        reference: ReferenceOutputs,
+        store: Store | None = None,
+        survey: faults.Survey | None = None,
+    ) -> None:
         self.reference, self.samples, self.split = reference, reference.samples, reference.split
-        # Nothing shows whether a user's metric has changed since an earlier run.
-        self._store = None if reference.metric else store
+        self._store, self._survey = store, survey
+        self._glances: dict[str, Scores] = {}  # by the plan's fingerprint
+        self._with_metric: dict[str, Scores] = {}  # likewise; the metric may change between runs
         self._latest: Simulator | None = None  # whose rounded weights the next plan may share
 
     def score(self, plan: Plan) -> Scores:
         """Score a plan on the batches that a search may see."""
+        if not (few := self._glances.get(plan.fingerprint())):
+            return self._score(plan, self.split.search)
+        rest = sorted(set(self.split.search) - set(few.batches.tolist()))
+        return Scores.joined([few, self._score(plan, rest)]).in_order()
 
+    def glance(self, plan: Plan, batches: Sequence[int]) -> Scores:
+        """Score a plan on a few of those batches, which `score` will not run again."""
+        if (key := plan.fingerprint()) not in self._glances:
+            self._glances[key] = self._score(plan, sorted(batches))
+        return self._glances[key]
+
+    def _score(self, plan: Plan, batches: Sequence[int]) -> Scores:
         def measure() -> Scores:
-            return self.reference.score(self.simulator(plan), self.split.search)
+            return self.reference.score(self.simulator(plan), batches)
 
-        if not self._store:
-            return measure()
-        return Scores.from_json(self._remembered(plan, "scores", lambda: measure().to_json()))
+        if not self.reference.metric:
+            return Scores.from_json(self.remembered(plan, batches, lambda: measure().to_json()))
+        if (key := plan.fingerprint()) not in self._with_metric:
+            self._with_metric[key] = measure()
+        return self._with_metric[key]
 
     def test(self, plan: Plan) -> Scores:
         """Score a plan for the report: on the test batches, or on the only one that there is."""
@@ -72,14 +93,34 @@ class Evaluator:
             return None
 
     def simulator(self, plan: Plan) -> Simulator:
-        self._latest = self._latest.for_plan(plan) if self._latest else Simulator(plan)
+        """Return a simulator of a plan. It holds only until the next call, which may change it."""
+        latest, self._latest = self._latest, None
+        if latest and latest.can_become(plan):
+            latest.become(plan)
+        else:
+            latest = None  # Its weights go before the new ones come.
+        self._latest = latest or Simulator(plan)
         return self._latest
+
+    def exact(self, plan: Plan) -> Simulator:
+        """Return a simulator that rounds nothing, and let go of the rounded weights meanwhile."""
+        self._latest = None
+        return Simulator.exact(plan)
+
+    def extremes(self, plan: Plan) -> dict[str, faults.Extremes]:
+        """Return the extremes of a float model's tensors.
+
+        Test samples count too: one overflow is a fault, and no matter of chance.
+        """
+        if self._survey and self._survey.model is plan.model:
+            return self._survey.extremes
+        return faults.extremes(self.exact(plan), self.samples, self.split.all)
 
     def distributions(self, plan: Plan, axes: Mapping[str, int | None]) -> dict[str, Distribution]:
         """Measure how tensors' float values are spread, on the batches that may set scales."""
         if not axes:
             return {}
-        return measure_distributions(Simulator.exact(plan), self.samples, self.split.scales, axes)
+        return measure_distributions(self.exact(plan), self.samples, self.split.scales, axes)
 
     def losses(
         self,
@@ -88,18 +129,22 @@ class Evaluator:
         scores: Scores,
         watched: Sequence[int] = (),
     ) -> list[sensitivity.Loss]:
-        """Measure what each group of quantizers loses alone. `scores` are those of `plan`."""
-        batches = sensitivity.telling_batches(scores, watched)
+        """Estimate what each group of quantizers loses alone. `scores` are those of `plan`."""
+        batches = sensitivity.telling_batches(scores, watched, worst_first=True)
 
         def measure() -> list[Any]:
-            found = sensitivity.losses(plan, self.reference, groups, batches, watched)
+            found = screened_losses(
+                self.exact(plan), plan, self.reference, groups, batches, watched
+            )
             return [loss[1:] for loss in found]
 
         edges = [[plan.edges[quantizer] for quantizer in group] for group in groups]
-        values = self._remembered(plan, (batches, edges, watched), measure)
+        question = batches, edges, watched
+        values = measure() if self.reference.metric else self.remembered(plan, question, measure)
         return [sensitivity.Loss(group, *own) for group, own in zip(groups, values, strict=True)]
 
-    def _remembered(self, plan: Plan, question: object, measure: Callable[[], Any]) -> Any:
+    def remembered(self, plan: Plan, question: object, measure: Callable[[], Any]) -> Any:
+        """Return what `measure` gives, which is JSON, or what it gave an earlier run."""
         if not self._store:
             return measure()
         key = plan.fingerprint(), self.samples.digest, self.reference.digest, question
@@ -107,19 +152,27 @@ class Evaluator:
 
 
 def reference_for(
-    plan: Plan, reference: Graph | None, samples: Samples, split: Split, options: MeasureOptions
+    plan: Plan,
+    reference: Graph | None,
+    samples: Samples,
+    split: Split,
+    options: MeasureOptions,
+    survey: faults.Survey | None = None,
 ) -> tuple[ReferenceOutputs, Plan, list[str]]:
     """Run the float model that `plan` is to be measured against.
 
     Without `reference`, that is the plan's own model with nothing rounded. The results are its
     outputs, the plan with the reference's weights where it has only codes, and notes for the user.
+    A `survey` is for a plan that computes what the reference does, and is filled on the way.
     """
-    notes, has_codes = list(samples.notes), bool(plan.model.stored_weights)
+    notes = [*samples.notes, *filter(None, [options.device_note])]
+    has_codes = bool(plan.model.stored_weights)
     if plan.model.source.has_activation_qdq:
         seen = faults.extremes(Simulator.exact(plan), samples, split.scales[:_BATCHES_TO_VET])
         require_plausible(plan.model.source, seen, samples[split.scales[0]])
     simulator = Simulator.exact(lift(reference) if reference else plan)
-    outputs = ReferenceOutputs(simulator, plan.graph, samples, split, options)
+    twin = functools.partial(Simulator.exact(plan).run, watch=survey.watch) if survey else None
+    outputs = ReferenceOutputs(simulator, plan.graph, samples, split, options, twin)
     if has_codes and reference:
         plan = _with_original_weights(plan, simulator.plan, outputs, split.scales[:2])
     elif has_codes:

@@ -1,5 +1,7 @@
 """Finds where numbers stop being finite, and why."""
 
+import math
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from trtregions.graph.dtypes import FP16_MAX
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin
+from trtregions.plan.plan import Plan
 
 _NORM_FIX = (
     "This is a norm written out as Pow and ReduceMean. Export with opset 17 or later, so that it "
@@ -36,7 +39,7 @@ class Extremes(NamedTuple):
         if not isinstance(array, np.ndarray) or array.dtype.kind != "f":
             return cls()
         low, high = float(array.min(initial=0)), float(array.max(initial=0))
-        if np.isfinite(high - low):
+        if math.isfinite(high - low):
             return cls(low, high)
         flags = bool(np.isnan(array).any()), bool(np.isinf(array).any())
         return cls.of(array[np.isfinite(array)])._replace(has_nan=flags[0], has_infinity=flags[1])
@@ -66,23 +69,32 @@ class NotFiniteError(InputError):
         self.model, self.findings = simulator.plan.model, group_sites([site], None)
 
 
+class Survey:
+    """Gathers the extremes of a model's tensors, from the runs of any thread."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.model, self._lock = plan.model, threading.Lock()
+        self.extremes: dict[str, Extremes] = {}
+
+    def watch(self, tensor: str, values: Any) -> None:
+        new = Extremes.of(values)
+        with self._lock:
+            self.extremes[tensor] = new.merged(self.extremes.get(tensor, new))
+
+
 def extremes(simulator: Simulator, samples: Samples, batches: Iterable[int]) -> dict[str, Extremes]:
     """Return the extremes of every tensor that varies, over these batches."""
-    found: dict[str, Extremes] = {}
-    for seen in parallel_map(lambda index: extremes_in(simulator, samples[index]), batches):
-        found |= {tensor: new.merged(found.get(tensor, new)) for tensor, new in seen.items()}
-    return found
+    survey = Survey(simulator.plan)
+    for _ in parallel_map(lambda index: simulator.run(samples[index], survey.watch), batches):
+        pass
+    return survey.extremes
 
 
 def extremes_in(simulator: Simulator, batch: Batch) -> dict[str, Extremes]:
     """Return the extremes of every tensor that varies, in one batch."""
-    found: dict[str, Extremes] = {}
-
-    def watch(tensor: str, values: Any) -> None:
-        found[tensor] = Extremes.of(values).merged(found.get(tensor, Extremes()))
-
-    simulator.run(batch, watch)
-    return found
+    survey = Survey(simulator.plan)
+    simulator.run(batch, survey.watch)
+    return survey.extremes
 
 
 def exceeds_fp16(graph: Graph, node: Node, seen: Extremes) -> bool:

@@ -5,7 +5,7 @@ tensor's growth is carried on from there, since the largest shape itself may not
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -21,7 +21,7 @@ _LEAST_GROWTH = 1.3  # Less comes from the seams of the repeated sample.
 
 def at_largest_shapes(
     seen: Mapping[str, Extremes],
-    simulator: Simulator,
+    make_simulator: Callable[[], Simulator],
     samples: Samples,
     largest: Mapping[str, Dims],
 ) -> dict[str, Extremes]:
@@ -40,6 +40,7 @@ def at_largest_shapes(
     }
     if not ratios:
         return dict(seen)
+    simulator = make_simulator()
     step = min(max(ratios.values()), 2)
     steps = math.log(max(ratios.values()), step)
     before = extremes_in(simulator, batch)

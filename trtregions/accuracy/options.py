@@ -1,36 +1,42 @@
 """Holds what the user says about how outputs are to be judged."""
 
 import functools
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from trtregions.accuracy.metric import Metric, UserMetric
-from trtregions.accuracy.records import METRIC_SCOPES, TASKS
+from trtregions.accuracy.records import DEVICES, METRIC_SCOPES, TASKS
 from trtregions.accuracy.simulator import Simulator
 from trtregions.data.decoding import Decoding
 from trtregions.data.samples import Samples
 from trtregions.data.sources import Data
 from trtregions.errors import InputError
 from trtregions.files.inputs import PathLike
+from trtregions.graph import cuda
 from trtregions.graph.kv_cache import decoder_of
 from trtregions.graph.model import Graph
-from trtregions.graph.runtime import with_libraries
+from trtregions.graph.runtime import on_cuda, with_libraries
 from trtregions.plan.lift import lift
 
 
 @dataclass(frozen=True)
 class MeasureOptions:
-    """The values of --task, --metric, --metric-on and --ort-library."""
+    """The values of --task, --metric, --metric-on, --ort-library and --device."""
 
     task: str = "auto"
     metric: Metric | None = None
     metric_on: str = "batch"
     ort_libraries: Sequence[PathLike] = ()
+    device: str = "auto"
 
     def __post_init__(self) -> None:
         if self.task not in TASKS:
             raise InputError(f"Unknown task {self.task}. Choose from {', '.join(TASKS)}.")
+        if self.device not in DEVICES:
+            raise InputError(f"Unknown device {self.device}. Choose from {', '.join(DEVICES)}.")
+        if self.device == "cuda" and (why := cuda.obstacle()):
+            raise InputError(f"--device cuda does not work: {why}, or use --device cpu.")
         if self.metric_on not in METRIC_SCOPES:
             raise InputError(f"--metric-on is {' or '.join(METRIC_SCOPES)}, not {self.metric_on}.")
         if self.metric_on == "all" and self.metric is None:
@@ -46,9 +52,23 @@ class MeasureOptions:
             "--ort-library": self.ort_libraries or None,
         }
 
-    def operators(self) -> AbstractContextManager[None]:
-        """Return the context in which models have the operators of the user's libraries."""
-        return with_libraries(self.ort_libraries)
+    @contextmanager
+    def operators(self) -> Iterator[None]:
+        """Let models have the operators of the user's libraries, and run on the chosen device."""
+        with with_libraries(self.ort_libraries), on_cuda(self._uses_cuda):
+            yield
+
+    @property
+    def device_note(self) -> str | None:
+        """Where the simulation runs, unless that is the CPU as a matter of course."""
+        if self._uses_cuda:
+            return "The simulation ran its Conv and MatMul nodes on the GPU, with TF32 off."
+        is_missed = self.device == "auto" and cuda.is_offered()
+        return f"The simulation ran on the CPU, since {cuda.obstacle()}." if is_missed else None
+
+    @property
+    def _uses_cuda(self) -> bool:
+        return self.device != "cpu" and not cuda.obstacle()
 
     @functools.cached_property
     def user_metric(self) -> UserMetric | None:

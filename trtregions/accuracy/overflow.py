@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from trtregions.accuracy import faults
-from trtregions.accuracy.simulator import Simulator, Watcher
+from trtregions.accuracy.execution import Watcher
+from trtregions.accuracy.simulator import Simulator
 from trtregions.data.samples import Samples
 from trtregions.findings.sites import Site
 from trtregions.graph.dtypes import FP16_MAX

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from trtregions.accuracy.execution import Watcher
 from trtregions.accuracy.faults import NotFiniteError
 from trtregions.accuracy.measure import Measure
 from trtregions.accuracy.metric import Case
@@ -12,7 +13,7 @@ from trtregions.accuracy.options import MeasureOptions
 from trtregions.accuracy.parallel import parallel_map
 from trtregions.accuracy.reach import reach_of
 from trtregions.accuracy.scores import MetricValues, Scores
-from trtregions.accuracy.simulator import Simulator, Watcher
+from trtregions.accuracy.simulator import Simulator
 from trtregions.data.samples import Samples
 from trtregions.data.split import Split
 from trtregions.data.spool import Batch, Spool
@@ -25,7 +26,8 @@ from trtregions.text.phrases import listing
 class ReferenceOutputs:
     """The reference's outputs on a split's batches, under the names that `model` gives them.
 
-    The measure is inferred without the test batches.
+    The measure is inferred without the test batches. `twin` runs a model that computes the same. It
+    sees every batch, and stands in for the reference on all but the test batches.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class ReferenceOutputs:
         samples: Samples,
         split: Split,
         options: MeasureOptions,
+        twin: Callable[[Batch], Batch] | None = None,
     ) -> None:
         self.samples, self.split, self.metric = samples, split, options.user_metric
         self._task, self._spool = options.task, Spool()
@@ -50,9 +53,11 @@ class ReferenceOutputs:
         def run(index: int) -> Batch:
             batch = samples[index]
             own = {name: batch[other] for name, other in inputs.items()}
-            found = reference.run(own)
-            if any(is_broken(array, array) for array in found.values()):
-                raise NotFiniteError(reference, own)
+            found = twin(batch) if twin else None
+            if not found or index in split.test or _has_broken(found):
+                found = reference.run(own)
+                if _has_broken(found):
+                    raise NotFiniteError(reference, own)
             return {name: found[other] for name, other in outputs.items() if other in found}
 
         def runs() -> Iterator[tuple[Batch, Batch]]:
@@ -127,6 +132,10 @@ def is_broken(array: Array, expected: Array) -> bool:
     if array.shape != expected.shape or not finite.any():
         return True
     return not (finite | (np.isneginf(array) & np.isneginf(expected))).all()
+
+
+def _has_broken(outputs: Batch) -> bool:
+    return any(is_broken(array, array) for array in outputs.values())
 
 
 def _matched(kind: str, wanted: list[str], offered: list[str], label: str) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Measures the loss that each quantizer causes, in a run where it alone rounds."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ Group = Sequence[Quantizer]
 # Runs for each batch of the data. A run starts halfway through the model, on average.
 _RUNS_PER_BATCH, _LEAST_RUNS, _MOST_RUNS = 10, 320, 1200
 _MOST_BATCHES = 16
-_CLOSER_LOOK = 0.25  # the share of the runs that goes to the worst groups
+_CLOSER_LOOKS = 4  # further batches for the worst groups
 _CLOSE_CALLS = 0.1  # the loss of IoU or F1 that any rounding may cause in a few samples
 MOST_GROUPS = 640  # beyond this, time would grow with the square of the model
 
@@ -30,51 +31,45 @@ class Loss(NamedTuple):
     task_loss: float = 0.0  # of IoU or F1 in the watched groups, where that is no mere close call
 
 
-def telling_batches(scores: Scores, watched: Sequence[int] = ()) -> list[int]:
-    """Order batches so that every beginning is a fair choice, but with the worst second.
+def telling_batches(
+    scores: Scores, watched: Sequence[int] = (), worst_first: bool = False
+) -> list[int]:
+    """Order batches so that every beginning is a fair choice, but with the worst second or first.
 
     Where some groups of the task are `watched`, the batch that is worst for them comes first.
     """
-    worst_first = scores.batches[np.argsort(scores.by_part.min(1), kind="stable")]
-    ranked = list(dict.fromkeys(worst_first.tolist()))
+    by_accuracy = scores.batches[np.argsort(scores.by_part.min(1), kind="stable")]
+    ranked = list(dict.fromkeys(by_accuracy.tolist()))
     golden = (0.5 + np.arange(4 * _MOST_BATCHES) * 0.618034) % 1
     picks = [ranked[int(share * len(ranked))] for share in golden]
     damaged = [int(scores.batches[scores.task.errors(watched).argmax()])] if scores.task else []
-    first = damaged if watched else []
+    first = [*(damaged if watched else ()), *(ranked[:1] if worst_first else ())]
     return list(dict.fromkeys([*first, picks[0], ranked[0], *picks[1:]]))[:_MOST_BATCHES]
 
 
 def losses(
+    exact: Simulator,
     plan: Plan,
     reference: ReferenceOutputs,
     groups: Sequence[Group],
     batches: Sequence[int],
-    watched: Sequence[int] = (),
+    watched: Sequence[int],
+    runs: int,
 ) -> list[Loss]:
-    """Return each group's loss. All run on the first few `batches`, and the worst on more."""
-    samples = reference.samples
-    runs = min(max(_RUNS_PER_BATCH * len(samples), _LEAST_RUNS), _MOST_RUNS)
-    shared = max(int(runs * (1 - _CLOSER_LOOK)) // max(len(groups), 1), 1)
-    exact = Simulator.exact(plan)
-    variants = [exact.variant(plan.only(group)) for group in groups]
+    """Return each group's loss, from about so many runs. `exact` is the plan with nothing rounded.
+
+    All groups run on the first few `batches`. Each further batch goes to the worse half of them.
+    """
+    shared, plans = max(runs // max(len(groups), 1) - 1, 1), list(map(plan.only, groups))
     found: list[list[_Trial]] = [[] for _ in groups]
-    chosen = sorted(range(len(groups)), key=lambda i: variants[i].start)
-    for turn, index in enumerate(batches[: shared + 4] if groups else ()):
-        if turn == shared:
-            worst = sorted(chosen, key=lambda i: _worst_first(_loss((), found[i], watched)))
-            kept = set(worst[: int(runs * _CLOSER_LOOK) // 4])
-            chosen = [i for i in chosen if i in kept]
-        batch = samples[index]
-        base = exact.run(batch)
-        start = _metric(reference, index, base)
-        outputs = exact.run_variants(batch, [variants[i] for i in chosen])
-        for i, output in zip(chosen, outputs, strict=True):
-            if any(np.isnan(array).any() or np.isposinf(array).any() for array in output.values()):
-                output = {name: np.zeros_like(array) for name, array in base.items()}
-            expected = {name: base[name] for name in reference.measure.outputs}
-            scores = reference.measure.compare(index, batch, expected, output, bool(watched))
-            own = _metric(reference, index, output)
-            found[i].append(_Trial(scores, None if start is None or own is None else start - own))
+    chosen = list(range(len(groups)))
+    for turn, index in enumerate(batches[: shared + _CLOSER_LOOKS] if groups else ()):
+        if turn >= shared:
+            chosen.sort(key=lambda i: _worst_first(_loss((), found[i], watched)))
+            chosen = chosen[: min(-(-len(chosen) // 2), runs // 4)]
+        trials = _trials(exact, reference, [plans[i] for i in chosen], index, bool(watched))
+        for place, trial in trials:
+            found[chosen[place]].append(trial)
     return [_loss(group, trials, watched) for group, trials in zip(groups, found, strict=True)]
 
 
@@ -93,11 +88,13 @@ def ranked_losses(
     )
     size = -(-len(quantizers) // MOST_GROUPS) or 1
     groups = [quantizers[i : i + size] for i in range(0, len(quantizers), size)]
-    found = sorted(losses(plan, reference, groups, batches, watched), key=_worst_first)
+    runs = min(max(_RUNS_PER_BATCH * len(reference.samples), _LEAST_RUNS), _MOST_RUNS)
+    measure = functools.partial(losses, Simulator.exact(plan), plan, reference)
+    found = sorted(measure(groups, batches, watched, runs), key=_worst_first)
     if size > 1:
         count = max(MOST_GROUPS // 4 // size, 1)
         singles = [[each] for loss in found[:count] for each in loss.quantizers]
-        found[:count] = losses(plan, reference, singles, batches, watched)
+        found[:count] = measure(singles, batches, watched, runs)
     return sorted(found, key=_worst_first)
 
 
@@ -106,6 +103,22 @@ class _Trial(NamedTuple):
 
     scores: Scores
     metric_loss: float | None
+
+
+def _trials(
+    exact: Simulator, reference: ReferenceOutputs, plans: list[Plan], index: int, with_task: bool
+) -> Iterator[tuple[int, _Trial]]:
+    """Yield each plan's place and its trial on one batch."""
+    batch = reference.samples[index]
+    base = exact.run(batch)
+    expected = {name: base[name] for name in reference.measure.outputs}
+    start = _metric(reference, index, base)
+    for place, output in exact.run_variants(batch, plans):
+        if any(np.isnan(array).any() or np.isposinf(array).any() for array in output.values()):
+            output = {name: np.zeros_like(array) for name, array in base.items()}
+        scores = reference.measure.compare(index, batch, expected, output, with_task)
+        own = _metric(reference, index, output)
+        yield place, _Trial(scores, None if start is None or own is None else start - own)
 
 
 def _metric(reference: ReferenceOutputs, index: int, outputs: Batch) -> float | None:

@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.control_flow import run_control_flow
+from trtregions.accuracy.execution import Rewriter, Run, Schedule, Watcher
 from trtregions.accuracy.parallel import parallel_map
 from trtregions.accuracy.reach import reach_of
 from trtregions.accuracy.steps import Operand, Step, StepMaker
 from trtregions.data.spool import Batch
-from trtregions.graph.model import Graph
-from trtregions.graph.node import Body, Node
-from trtregions.graph.subgraphs import BODY_INPUTS, own_inputs
+from trtregions.graph.node import Node
 from trtregions.plan.plan import Plan
 
-Watcher = Callable[[str, Any], None]  # sees each tensor's values as they are written
-Rewriter = Callable[[str, Any], Any]  # gives the values that a tensor's readers get instead
 
+class _Prepared(NamedTuple):
+    """Some of a plan's steps, and its outputs."""
 
-class Variant(NamedTuple):
-    """The steps in which another plan differs from a simulator's, and where the first runs."""
-
-    steps: Mapping[str, Step]
+    steps: dict[str, Step]
     outputs: Mapping[str, Operand]
-    start: int
 
 
 class Simulator:
@@ -39,8 +31,8 @@ class Simulator:
         plan.model.source.require_weights()
         self.plan, self.rounds_floats = plan, rounds_floats
         self.reach = reach_of(plan.graph)
-        self._schedule = _Schedule(plan.graph, set(self.reach.tensors.values()))
-        self._steps, self._outputs, _ = self._prepared(plan, self._schedule.nodes)
+        self._schedule = Schedule(plan.graph, set(self.reach.tensors.values()))
+        self._steps, self._outputs = self._prepared(plan, self._schedule.nodes)
 
     @classmethod
     def exact(cls, plan: Plan) -> Simulator:
@@ -71,19 +63,64 @@ class Simulator:
         with np.errstate(all="ignore"):
             return StepMaker(self.plan, self.rounds_floats).plain(tensor).constant
 
-    def for_plan(self, plan: Plan) -> Simulator:
-        """Return a simulator of another plan, which shares the weights that both round alike."""
+    def can_become(self, plan: Plan) -> bool:
+        """Tell whether a plan differs only in its quantizers, smoothing and corrections."""
         old = self.plan
         is_alike = plan.model is old.model and plan.weights is old.weights
-        if not is_alike or plan.float_types != old.float_types:
-            return Simulator(plan, self.rounds_floats)
-        other, variant = copy.copy(self), self.variant(plan)
-        other.plan, other._outputs = plan, variant.outputs
-        other._steps = {**self._steps, **variant.steps}
-        return other
+        return is_alike and plan.float_types == old.float_types
 
-    def variant(self, plan: Plan) -> Variant:
-        """Prepare what differs under a plan that has other quantizers, smoothing or corrections."""
+    def become(self, plan: Plan) -> None:
+        """Change to such a plan. Only the weights that it rounds differently are rounded anew."""
+        nodes = self._changed(plan)
+        for node in nodes:
+            del self._steps[node.key]  # The old weights go before the new ones come.
+        steps, self._outputs = self._prepared(plan, nodes)
+        self.plan, self._steps = plan, self._steps | steps
+
+    def run_variants(self, batch: Batch, plans: Sequence[Plan]) -> Iterator[tuple[int, Batch]]:
+        """Yield the index and the outputs of each such plan.
+
+        Each runs only from its first changed node, on the tensors that this plan has there.
+        """
+        program, shared = self._schedule.programs[None], self._start(batch, None)
+        changes = list(map(self._changed, plans))
+        starts = [min(map(self._schedule.position, own), default=len(program)) for own in changes]
+
+        def forks() -> Iterator[tuple[int, _Prepared, dict[str, Any]]]:
+            done = 0
+            for index in sorted(range(len(plans)), key=starts.__getitem__):
+                shared.execute(program[done : starts[index]])
+                done = starts[index]
+                yield index, self._prepared(plans[index], changes[index]), dict(shared.values)
+
+        def finish(fork: tuple[int, _Prepared, dict[str, Any]]) -> tuple[int, Batch]:
+            index, (steps, outputs), values = fork
+            run = Run(self._schedule, self._steps | steps, values, None)
+            run.execute(program[starts[index] :])
+            return index, run.results(outputs)
+
+        return parallel_map(finish, forks())
+
+    def compare_nodes(
+        self, batch: Batch, plan: Plan, see: Callable[[Node, Any, Any], None]
+    ) -> None:
+        """Show each changed node's result here and under such a plan, from the same inputs."""
+
+        def paired(own: Step, other: Step) -> Step:
+            def compute(operands: Sequence[Any]) -> Sequence[Any]:
+                results = own.compute(operands[: len(own.operands)])
+                see(own.node, results[0], other.compute(operands[len(own.operands) :])[0])
+                return results
+
+            return Step(own.node, [*own.operands, *other.operands], compute)
+
+        plain = [node for node in self._changed(plan) if node.key not in plan.graph.bodies]
+        steps = {k: paired(self._steps[k], s) for k, s in self._prepared(plan, plain).steps.items()}
+        run = Run(self._schedule, self._steps | steps, self._start(batch, None).values, None)
+        run.execute(self._schedule.programs[None])
+
+    def _changed(self, plan: Plan) -> list[Node]:
+        """Return the nodes whose steps differ under a plan that this one can become."""
         graph, old = plan.graph, self.plan
         changed = {
             edge.node
@@ -92,7 +129,7 @@ class Simulator:
                 (old.smoothing, plan.smoothing),
                 (old.shifts, plan.shifts),
             )
-            for edge in a.keys() | b.keys()
+            for edge in (a.keys() | b.keys() if a is not b else ())
             if a.get(edge) is not b.get(edge)
         }
         pending = [graph.producers[key] for key in changed]
@@ -101,141 +138,17 @@ class Simulator:
             new = {reader.key: reader for reader in readers if reader.key not in changed}
             changed.update(new)
             pending += new.values()
-        return self._prepared(plan, [node for node in pending if node.key in self._steps])
+        return [node for node in pending if node.key in self._steps]
 
-    def run_variants(self, batch: Batch, variants: Sequence[Variant]) -> Iterator[Batch]:
-        """Yield the outputs under each variant. This plan's run is shared up to where they start.
-
-        That saves the most where they come in the order of their starts.
-        """
-        program, shared = self._schedule.programs[None], self._start(batch, None)
-
-        def forks() -> Iterator[tuple[Variant, int, dict[str, Any]]]:
-            done = 0
-            for index, variant in enumerate(variants):
-                start = min(later.start for later in variants[index:])
-                shared.execute(program[done:start])
-                done = start
-                yield variant, start, dict(shared.values)
-
-        def finish(fork: tuple[Variant, int, dict[str, Any]]) -> Batch:
-            variant, start, values = fork
-            run = _Run(self._schedule, {**self._steps, **variant.steps}, values, None)
-            run.execute(program[start:])
-            return run.results(variant.outputs)
-
-        return parallel_map(finish, forks())
-
-    def _prepared(self, plan: Plan, nodes: Sequence[Node]) -> Variant:
-        maker, schedule = StepMaker(plan, self.rounds_floats), self._schedule
+    def _prepared(self, plan: Plan, nodes: Sequence[Node]) -> _Prepared:
+        maker = StepMaker(plan, self.rounds_floats)
         with np.errstate(all="ignore"):
             steps = {node.key: maker.step(node) for node in nodes}
             outputs = {name: maker.plain(name) for name in self.reach.outputs}
             outputs |= {name: maker.operand(*port) for name, port in self.reach.ends.items()}
-        start = min(map(schedule.position, nodes), default=len(schedule.programs[None]))
-        return Variant(steps, outputs, start)
+        return _Prepared(steps, outputs)
 
-    def _start(self, batch: Batch, watch: Watcher | None, rewrite: Rewriter | None = None) -> _Run:
-        run = _Run(self._schedule, self._steps, {}, watch, rewrite)
+    def _start(self, batch: Batch, watch: Watcher | None, rewrite: Rewriter | None = None) -> Run:
+        run = Run(self._schedule, self._steps, {}, watch, rewrite)
         run.write(list(self.plan.graph.inputs), [batch[name] for name in self.plan.graph.inputs])
         return run
-
-
-class _Schedule:
-    """The nodes that run for each sample, by subgraph, and the tensors that each frees."""
-
-    def __init__(self, graph: Graph, results: set[str]) -> None:
-        self.graph = graph
-        needed = graph.ancestors(results)
-        self.nodes = [n for n in needed if n.id in graph.varying and n.op != BODY_INPUTS]
-        self.programs: dict[Body | None, list[Node]] = defaultdict(list)
-        for node in self.nodes:
-            self.programs[graph.scopes.get(node.key)].append(node)
-        self._positions = {node.key: i for i, node in enumerate(self.programs[None])}
-        last = {t: node for node in self.nodes for t in (*node.outputs, *node.reads)}
-        self.frees: dict[str, list[str]] = defaultdict(list)
-        for tensor, node in last.items():
-            writer = graph.producers.get(tensor)
-            if graph.scopes.get(node.key) != (writer and graph.scopes.get(writer.key)):
-                node = self.programs[None][self.position(node)]  # A loop may need it again.
-            if tensor not in results:
-                self.frees[node.key].append(tensor)
-
-    def position(self, node: Node) -> int:
-        """Return where a node, or the If or Loop around it, runs in the main graph."""
-        key = node.key
-        while key in self.graph.scopes:
-            key = self.graph.scopes[key].owner
-        return self._positions[key]
-
-
-class _Run:
-    """The tensors of one batch on its way through the graph."""
-
-    def __init__(
-        self,
-        schedule: _Schedule,
-        steps: Mapping[str, Step],
-        values: dict[str, Any],
-        watch: Watcher | None,
-        rewrite: Rewriter | None = None,
-    ) -> None:
-        self._rewrite = rewrite
-        self._schedule, self._steps, self.values, self._watch = schedule, steps, values, watch
-        self._converted: dict[str, dict[object, Any]] = defaultdict(dict)
-
-    def execute(self, nodes: Sequence[Node]) -> None:
-        with np.errstate(all="ignore"):
-            for node in nodes:
-                step = self._steps[node.key]
-                if node.key in self._schedule.graph.bodies:
-                    results: Sequence[Any] = self._control_flow(step)
-                    written = node.outputs
-                else:
-                    results = step.compute([self._read(operand) for operand in step.operands])
-                    written = tuple(filter(None, node.outputs))
-                self.write(written, results)
-                for tensor in self._schedule.frees.get(node.key, ()):
-                    self.values.pop(tensor, None)
-                    self._converted.pop(tensor, None)
-
-    def write(self, tensors: Sequence[str], arrays: Sequence[Any]) -> None:
-        for tensor, array in zip(tensors, arrays, strict=False):
-            self.values[tensor] = self._rewrite(tensor, array) if self._rewrite else array
-            self._converted.pop(tensor, None)
-            if self._watch and tensor:
-                self._watch(tensor, array)
-
-    def results(self, outputs: Mapping[str, Operand]) -> Batch:
-        found = {name: self._read(operand) for name, operand in outputs.items()}
-        # Sequences and text have no accuracy.
-        return {
-            name: array
-            for name, array in found.items()
-            if isinstance(array, np.ndarray) and array.dtype.kind in "biuf"
-        }
-
-    def _read(self, operand: Operand) -> Any:
-        tensor, constant, convert = operand
-        if not tensor:
-            return constant
-        if not convert:
-            return self.values[tensor]
-        converted = self._converted[tensor]
-        if convert not in converted:
-            converted[convert] = convert(self.values[tensor])
-        return converted[convert]
-
-    def _control_flow(self, step: Step) -> list[Any]:
-        graph = self._schedule.graph
-        bodies, count = graph.bodies[step.node.key], len(own_inputs(graph, step.node))
-        rest = iter(step.operands[count:])
-        outputs = {body: [next(rest) for _ in body.outputs] for body in bodies}
-
-        def run_body(body: Body, inputs: Sequence[Any]) -> list[Any]:
-            self.write(body.inputs, inputs)
-            self.execute(self._schedule.programs.get(body, ()))
-            return list(map(self._read, outputs[body]))
-
-        operands = list(map(self._read, step.operands[:count]))
-        return run_control_flow(step.node, bodies, operands, run_body)

@@ -38,6 +38,7 @@ def measure_accuracy(
     on_engine: bool = False,
     save_debug_model: PathLike | None = None,
     build: BuildOptions | None = None,
+    device: str = "auto",
 ) -> AccuracyReport:
     """Run `model` on the CPU against `reference`, and rank its pairs by the loss that each causes.
 
@@ -47,7 +48,7 @@ def measure_accuracy(
     With `engine_outputs` or `on_engine`, a real engine is judged instead. `build` says how that
     engine is built, and so which kernels it has.
     """
-    options = MeasureOptions(task, metric, metric_on, ort_libraries)
+    options = MeasureOptions(task, metric, metric_on, ort_libraries, device)
     build = build or BuildOptions()
     build = replace(build, gpu=gpu or build.gpu, sm=sm or build.sm, shapes=shapes or build.shapes)
     request = EngineRequest(engine_outputs, on_engine, save_debug_model, build)

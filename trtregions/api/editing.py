@@ -41,6 +41,7 @@ def quantize(
     ort_libraries: Sequence[PathLike] = (),
     save_calib_cache: PathLike | None = None,
     block_size: int | None = None,
+    device: str = "auto",
 ) -> Quantization:
     """Quantize a float model for the TensorRT that `build` describes, and confirm it by a build.
 
@@ -57,7 +58,7 @@ def quantize(
         max_builds=max_builds,
         min_accuracy=min_accuracy,
         min_agreement=min_agreement,
-        measure=MeasureOptions(task, metric, metric_on, ort_libraries),
+        measure=MeasureOptions(task, metric, metric_on, ort_libraries, device),
         progress=progress or silent,
     )
     settings = Settings(precision, calib_cache, save_calib_cache, block_size)
@@ -82,6 +83,7 @@ def tune(
     task: str = "auto",
     metric_on: str = "batch",
     ort_libraries: Sequence[PathLike] = (),
+    device: str = "auto",
 ) -> Tuning:
     """Repair and improve a quantized model, keeping only edits that a rebuild shows to help.
 
@@ -96,7 +98,7 @@ def tune(
         max_builds=max_builds,
         min_accuracy=min_accuracy,
         min_agreement=min_agreement,
-        measure=MeasureOptions(task, metric, metric_on, ort_libraries),
+        measure=MeasureOptions(task, metric, metric_on, ort_libraries, device),
         progress=progress or silent,
     )
     return tuning_result(tune_model(model, request, reference, min_similarity), request.output)

@@ -74,6 +74,7 @@ def compare(
     task: str = "auto",
     metric_on: str = "batch",
     ort_libraries: Sequence[PathLike] = (),
+    device: str = "auto",
 ) -> Comparison:
     """Rank two placements of one model. Without `b`, B is `a` with no Q/DQ, and both are FP16.
 
@@ -106,7 +107,7 @@ def compare(
 
         rival = None if b is None else second
         float_model = None if reference is None else load_graph(reference)
-        options = MeasureOptions(task, metric, metric_on, ort_libraries)
+        options = MeasureOptions(task, metric, metric_on, ort_libraries, device)
         if isinstance(sources[0], BuildOptions):
             as_given = sized(as_given, sources[0])
         with options.operators():

@@ -1,9 +1,9 @@
-"""Chooses a plan's scales anew. The steps stand in order in `calibrate`."""
+"""Chooses a plan's scales anew. The steps stand in order in `_calibrated`."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.ranges import Distribution, best_limit
@@ -14,6 +14,7 @@ from trtregions.calibrate.smoothing import find_smoothable, importance, smooth, 
 from trtregions.graph import ops
 from trtregions.graph.disjoint import DisjointSets
 from trtregions.graph.node import Node
+from trtregions.plan.differences import difference, with_difference
 from trtregions.plan.float_model import Edge, Quantizer
 from trtregions.plan.plan import Plan
 from trtregions.qdq.formats import FIRST_OPSET_WITH_AXIS
@@ -31,17 +32,52 @@ class Calibration(NamedTuple):
     unreached: frozenset[str] = frozenset()  # the layers in subgraphs that the data never enters
     warning: str | None = None  # that the cache does not fit the data
 
+    def to_json(self, before: Plan) -> list[Any]:
+        """Return what `from_json` reads, given the plan that was calibrated."""
+        rescaled = [self.plan.edges[each][0] for each in self.rescaled]
+        layers = ([node.key for node in own] for own in (self.weights, self.smoothed))
+        return [
+            difference(before, self.plan),
+            rescaled,
+            *layers,
+            sorted(self.unreached),
+            self.warning,
+        ]
+
+    @classmethod
+    def from_json(cls, stored: list[Any], before: Plan) -> "Calibration":
+        changes, edges, weight_keys, smoothed_keys, unreached, warning = stored
+        plan = with_difference(before, changes)
+        rescaled = [plan.quantizers[Edge(*edge)] for edge in edges]
+        weights, smoothed = (
+            list(map(plan.model.node, own)) for own in (weight_keys, smoothed_keys)
+        )
+        return cls(plan, rescaled, weights, smoothed, frozenset(unreached), warning)
+
 
 def calibrate(
     plan: Plan,
     evaluator: Evaluator | None,
-    protected: Container[str],
+    protected: Collection[str],
     cache: Cache | None = None,
 ) -> Calibration:
     """Give new scales to every quantizer that neither is nor feeds a `protected` node.
 
-    A cache's ranges rule out smoothing, and without data they are all.
+    A cache's ranges rule out smoothing, and without data they are all. A run that resumes gets
+    the stored result.
     """
+    if not evaluator:
+        return _calibrated(plan, None, protected, cache)
+    question = "calibration", sorted(protected), cache and sorted(cache.ranges.items())
+    stored = evaluator.remembered(
+        plan, question, lambda: _calibrated(plan, evaluator, protected, cache).to_json(plan)
+    )
+    return Calibration.from_json(stored, plan)
+
+
+def _calibrated(
+    plan: Plan, evaluator: Evaluator | None, protected: Container[str], cache: Cache | None
+) -> Calibration:
     plan = replace(plan, smoothing={}, bias_corrections={})
     editable = [each for each in plan.edges if _is_editable(plan, each, protected)]
     activations = [each for each in editable if plan.graph.is_activation(each.tensor)]

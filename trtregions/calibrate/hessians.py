@@ -66,7 +66,7 @@ def measure_moments(
     The inputs of each entry of `together` come in one yield.
     """
     budget = max(_LEAST_BUDGET, sum(map(byte_size, plan.graph.constants.tensors.values())) // 2)
-    simulator, inputs = Simulator.exact(plan), dict[LayerInput, None]()
+    simulator, inputs = evaluator.exact(plan), dict[LayerInput, None]()
     for own in together:
         more = inputs | dict.fromkeys(own)
         if inputs and sum(4 * each.width**2 for each in more) > budget:

@@ -6,6 +6,7 @@ import click
 
 import trtregions
 from trtregions.cli import flags, output
+from trtregions.cli.progress import shown_progress
 
 _ABOUT_THE_ENGINE = ("engine_outputs", "on_engine", "save_debug_model")
 
@@ -42,7 +43,7 @@ def command(model: str, **given: Any) -> None:
     output.check_paths()
     settings = flags.picked(given, "data", "reference", *_ABOUT_THE_ENGINE)
     settings["build"] = flags.build_options(given)
-    with output.progress() as progress:
+    with shown_progress() as progress:
         result = trtregions.measure_accuracy(model, progress=progress, **settings)
     floor = given["fail_under"]
     output.editing_report(result, given).accuracy(result, floor)

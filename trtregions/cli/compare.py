@@ -6,6 +6,7 @@ import click
 
 import trtregions
 from trtregions.cli import flags, output
+from trtregions.cli.progress import shown_progress
 from trtregions.errors import InputError
 
 
@@ -36,7 +37,7 @@ def command(a: str, b: str | None, **given: Any) -> None:
         )
     source = (first, second) if first and second else flags.build_options(given)
     measured = flags.picked(given, "data", "reference")
-    with output.progress() as progress:
+    with shown_progress() as progress:
         result = trtregions.compare(a, b, source, progress=progress, **measured)
         if given["html"]:
             trtregions.save_html(result, given["html"])

@@ -6,6 +6,7 @@ import click
 
 import trtregions
 from trtregions.cli import flags, output
+from trtregions.cli.progress import shown_progress
 
 
 @click.command("coverage")
@@ -19,7 +20,7 @@ from trtregions.cli import flags, output
 def command(model: str, **given: Any) -> None:
     """Count what became of each operator type."""
     output.check_paths()
-    with output.progress() as progress:
+    with shown_progress() as progress:
         result = trtregions.coverage(model, flags.source(given), progress=progress)
     if given["csv"]:
         trtregions.save_csv(result, given["csv"])

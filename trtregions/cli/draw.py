@@ -6,6 +6,7 @@ import click
 
 import trtregions
 from trtregions.cli import flags, output
+from trtregions.cli.progress import shown_progress
 
 
 @click.command("draw")
@@ -33,6 +34,6 @@ def command(model: str, **given: Any) -> None:
     output.check_paths()
     view = {name: given[name] for name in ("by", "around", "radius", "all_nodes")}
     source, search = flags.source(given), flags.search_options(given)
-    with output.progress() as progress:
+    with shown_progress() as progress:
         trtregions.draw(model, given["output"], source, search, progress=progress, **view)
     click.echo(f"Wrote {given['output']}.")

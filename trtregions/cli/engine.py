@@ -6,6 +6,7 @@ import click
 
 import trtregions
 from trtregions.cli import flags, output
+from trtregions.cli.progress import shown_progress
 
 
 @click.command("engine")
@@ -39,7 +40,7 @@ def command(layer_info: str, **given: Any) -> None:
     source = trtregions.Recording(
         layer_info, given["profile"], given["build"], given["opt_profile"]
     )
-    with output.progress() as progress:
+    with shown_progress() as progress:
         build = flags.build_options(given | {"gpu": None})
         result = trtregions.inspect_engine(source, gpu=given["gpu"], build=build, progress=progress)
     if given["csv"]:

@@ -9,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 import trtregions
-from trtregions.accuracy.records import METRIC_SCOPES, TASKS
+from trtregions.accuracy.records import DEVICES, METRIC_SCOPES, TASKS
 from trtregions.cli.config import apply_config
 from trtregions.cli.shapes import parse_dims, parse_shapes
 from trtregions.engine.options import BACKENDS, BuildOptions, Recording, Shapes
@@ -225,6 +225,13 @@ measure = _together(
         multiple=True,
         help="onnxruntime custom-operator library, to run through a plugin. Repeatable.",
     ),
+    click.option(
+        "--device",
+        type=click.Choice(DEVICES),
+        default="auto",
+        show_default=True,
+        help="Where to simulate. auto takes the GPU if onnxruntime has a working CUDA provider.",
+    ),
 )
 min_agreement = click.option(
     "--min-agreement",
@@ -284,7 +291,7 @@ def picked(flags: Flags, data: str, *names: str) -> Flags:
         if samples is None:
             raise InputError(f"The pre-processing is for a folder of images. Give --{data} too.")
         samples = trtregions.Images(samples, **recipe)
-    shared = "task", "metric", "metric_on", "ort_libraries"
+    shared = "task", "metric", "metric_on", "ort_libraries", "device"
     return {data: samples} | {name: flags[name] for name in (*names, *shared)}
 
 

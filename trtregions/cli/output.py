@@ -1,22 +1,19 @@
-"""Sends a command's progress, results and errors to the terminal and to files."""
+"""Sends a command's results and errors to the terminal and to files."""
 
 from __future__ import annotations
 
 import json
 import os
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from trtregions.engine.progress import Progress
+from trtregions.cli.progress import shown_progress
 from trtregions.errors import BuildError, InputError, TrtRegionsError
 from trtregions.files.inputs import script_parts
 from trtregions.files.outputs import check_output, check_report, is_stream, write_report
-from trtregions.report.wording import visible
 
 if TYPE_CHECKING:
     from trtregions.report.editing import EditingTerminal
@@ -99,7 +96,7 @@ def write_html(result: Any, path: str | None) -> None:
     if path:
         from trtregions.api.pictures import save_html
 
-        with progress() as step:
+        with shown_progress() as step:
             step("laying out the graph")
             save_html(result, path)
 
@@ -110,31 +107,3 @@ def show_error(error: TrtRegionsError, model: str = "") -> None:
     screen.error(f"{model}: {error}" if model not in str(error) else str(error))
     if isinstance(error, BuildError) and error.findings and not error.partial:
         screen.findings(error.findings, "Everything that blocks the parser")
-
-
-@contextmanager
-def progress() -> Iterator[Progress]:
-    """Yield a progress callback: a spinner on a terminal, or in a log a line for each new step."""
-    if not sys.stderr.isatty():
-        seen: set[str] = set()
-
-        def log(step: str) -> None:
-            if step not in seen and not step.endswith(("starting", "parsing")):
-                seen.add(step)
-                click.echo(f"{visible(step)}...", err=True)
-
-        yield log
-        return
-    from rich import progress as bars
-    from rich.console import Console
-
-    columns = (
-        bars.SpinnerColumn(),
-        bars.TextColumn("{task.description}", markup=False),
-        bars.TimeElapsedColumn(),
-    )
-    with bars.Progress(
-        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
-    ) as bar:
-        task = bar.add_task("reading")
-        yield lambda step: bar.update(task, description=visible(step))

@@ -6,6 +6,7 @@ import click
 
 import trtregions
 from trtregions.cli import flags, output
+from trtregions.cli.progress import shown_progress
 from trtregions.qdq.formats import INT8, PRECISIONS
 
 
@@ -55,7 +56,7 @@ def command(model: str, **given: Any) -> None:
     output.check_paths()
     names = "calib calib_cache save_calib_cache precision block_size min_accuracy min_agreement"
     settings = flags.picked(given, *names.split(), "keep", "max_builds")
-    with output.progress() as progress:
+    with shown_progress() as progress:
         result = trtregions.quantize(
             model, given["output"], flags.build_options(given), progress=progress, **settings
         )

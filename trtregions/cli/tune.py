@@ -6,6 +6,7 @@ import click
 
 import trtregions
 from trtregions.cli import flags, output
+from trtregions.cli.progress import shown_progress
 
 
 @click.command("tune")
@@ -38,7 +39,7 @@ def command(model: str, **given: Any) -> None:
     output.check_paths()
     names = "calib reference min_accuracy min_agreement keep max_builds min_similarity"
     settings = flags.picked(given, *names.split())
-    with output.progress() as progress:
+    with shown_progress() as progress:
         result = trtregions.tune(
             model, given["output"], flags.build_options(given), progress=progress, **settings
         )

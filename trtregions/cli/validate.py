@@ -8,6 +8,7 @@ import click
 
 import trtregions
 from trtregions.cli import flags, output
+from trtregions.cli.progress import shown_progress
 from trtregions.errors import BuildError, InputError, TrtRegionsError
 from trtregions.report.wording import visible
 
@@ -56,7 +57,7 @@ def command(models: tuple[str, ...], **given: Any) -> None:
 
 def _one(model: str, given: flags.Flags) -> list[trtregions.Validation | TrtRegionsError]:
     source, search = flags.source(given), flags.search_options(given)
-    with output.progress() as progress:
+    with shown_progress() as progress:
         try:
             result = trtregions.validate(
                 model, source, search, regions=given["regions"], progress=progress
@@ -79,7 +80,7 @@ def _several(
             raise InputError(f"--{name.replace('_', '-')} is for one model. Run each on its own.")
     flags.recorded(given)
     build, search = flags.build_options(given), flags.search_options(given)
-    with output.progress() as progress:
+    with shown_progress() as progress:
         return list(
             trtregions.validate_all(models, build, search, jobs=given["jobs"], progress=progress)
         )

@@ -2,18 +2,25 @@
 
 import math
 import os
+import sys
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
+import numpy as np
 import numpy.typing as npt
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, numpy_helper
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trtregions.errors import InputError
 from trtregions.graph import dtypes, spill
 
 Array = npt.NDArray[Any]
 _MOST_STEERING_VALUES = 256
+# Each mapping holds a file open, and a process may have as few as 256.
+_LEAST_MAPPED_BYTES, _MOST_MAPPINGS = 1 << 20, 160
+_MAPPED_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.INT8)
+_mappings: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
 
 class Extent(NamedTuple):
@@ -134,6 +141,8 @@ class Constants:
         if tensor is None or (limit is not None and math.prod(tensor.dims) > limit):
             return None
         if is_external(tensor):
+            if (mapped := self._mapped(tensor)) is not None:
+                return mapped
             data = self.external_bytes(tensor)
             if data is None:
                 return None
@@ -142,6 +151,21 @@ class Constants:
             return numpy_helper.to_array(tensor)
         except (ValueError, TypeError, KeyError):
             return None
+
+    def _mapped(self, tensor: TensorProto) -> Array | None:
+        """Map a large weight from its file, so that the system may drop it from memory again."""
+        where = extent(tensor)
+        is_plain = tensor.data_type in _MAPPED_TYPES and sys.byteorder == "little"
+        is_worth_it = where.length >= _LEAST_MAPPED_BYTES and len(_mappings) < _MOST_MAPPINGS
+        if not is_plain or not is_worth_it or where.offset % 4 or not self.holds(where):
+            return None
+        dtype, file = (
+            helper.tensor_dtype_to_np_dtype(tensor.data_type),
+            self.data_file(where.location),
+        )
+        mapped = np.memmap(file, dtype, "r", where.offset, tuple(tensor.dims))
+        _mappings[id(mapped)] = mapped
+        return np.asarray(mapped)
 
     def external_bytes(self, tensor: TensorProto) -> bytes | None:
         """Read an external tensor's bytes. The result is None where its file lacks them."""

@@ -105,7 +105,7 @@ class Editor:
         """Add a constant that every subgraph can read, and return its name."""
         tensor = value if isinstance(value, TensorProto) else onnx.numpy_helper.from_array(value)
         tensor.name = self._names.fresh(stem)
-        self._new_constants.append(tensor)
+        self._new_constants.append(constants.spilled(tensor))
         return tensor.name
 
     def node(
@@ -135,10 +135,7 @@ class Editor:
     def finish(self) -> Graph:
         """Return the edited model, whole."""
         model, initializers = self._finished()
-        new = set(map(id, self._new_constants))
-        for tensor in initializers:
-            is_new = id(tensor) in new or not self._graph.proto.graph.initializer
-            model.graph.initializer.append(constants.spilled(tensor) if is_new else tensor)
+        model.graph.initializer.extend(initializers)
         return derived_graph(self._graph, model)
 
     def view(self) -> Graph:

@@ -13,12 +13,13 @@ import onnx
 
 from trtregions.errors import InputError
 from trtregions.files.inputs import PathLike
-from trtregions.graph import dtypes
+from trtregions.graph import cuda, dtypes, ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.single_node import Operand, node_as_model
 
 _libraries: ContextVar[tuple[str, ...]] = ContextVar("libraries", default=())
+_uses_cuda = ContextVar("uses_cuda", default=False)
 _LACKS_OPERATOR = re.compile(
     "not a registered function|No Op registered|not find an implementation"
 )
@@ -41,6 +42,19 @@ def with_libraries(paths: Sequence[PathLike]) -> Iterator[None]:
         yield
     finally:
         _libraries.reset(token)
+
+
+@contextmanager
+def on_cuda(is_wanted: bool) -> Iterator[None]:
+    """Let the operators that multiply run on the GPU, until the block ends.
+
+    The others would spend more on copying their tensors there than they save.
+    """
+    token = _uses_cuda.set(is_wanted)
+    try:
+        yield
+    finally:
+        _uses_cuda.reset(token)
 
 
 def is_plugin(graph: Graph, node: Node) -> bool:
@@ -71,22 +85,25 @@ class Operator:
     def __init__(self, graph: Graph, node: Node, rounds_to: str | None) -> None:
         self._graph, self._node, self._rounds_to = graph, node, rounds_to
         self._libraries = _libraries.get()  # It will run on other threads.
+        self._is_on_cuda = _uses_cuda.get() and node.op in ops.CONV_MATMUL
+        self._uploads: dict[int, tuple[Any, Any]] = {}  # each weight, and its copy on the GPU
         self._sessions: dict[Hashable, tuple[Any, list[str]]] = {}
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
         """Return the outputs. `values` has the inputs, with None if omitted, then the captures."""
         operands = tuple(map(_operand, values))
-        values = [value for value in values if value is not None]
+        given = map(self._resident, range(len(values)), values) if self._is_on_cuda else values
+        feeds = [value for value in given if value is not None]
         if operands not in self._sessions:
             self._sessions[operands] = self._prepare(operands)
         session, names = self._sessions[operands]
         try:
-            results: list[Any] = session.run(None, dict(zip(names, values, strict=True)))
+            results: list[Any] = session.run(None, dict(zip(names, feeds, strict=True)))
         except MemoryError:
             raise
         except Exception as error:  # onnxruntime's errors have no common base class.
             shapes = ", ".join(
-                str(np.shape(value)) for value in values if not isinstance(value, list)
+                str(value.shape) for value in values if isinstance(value, np.ndarray)
             )
             raise InputError(
                 f"{self._subject()} fails on operands of the shapes {shapes}: {_cause(error)} "
@@ -94,14 +111,22 @@ class Operator:
             ) from None
         return results
 
+    def _resident(self, position: int, value: Any) -> Any:
+        """Return a weight as it lies on the GPU, so that it is copied only once."""
+        if value is None or not self._graph.is_constant(self._node.input(position)):
+            return value
+        if self._uploads.get(position, (None,))[0] is not value:
+            self._uploads[position] = value, cuda.uploaded(value)
+        return self._uploads[position][1]
+
     def _prepare(self, operands: Sequence[Operand | None]) -> tuple[Any, list[str]]:
         model, names = node_as_model(self._graph, self._node, operands, self._rounds_to)
         try:
-            return _session(model, self._libraries), names
+            return _session(model, self._libraries, self._is_on_cuda), names
         except Exception as error:
             raise InputError(
                 f"onnxruntime cannot run the operator of {self._subject()}: {_cause(error)} "
-                "Accuracy is measured on the CPU, so export the model with standard operators, or "
+                "It measures the accuracy, so export the model with standard operators, or "
                 "cut it ahead of this one."
             ) from None
 
@@ -118,10 +143,11 @@ def _operand(value: Any) -> Operand | None:
 
 
 @functools.lru_cache(1024)
-def _session(model: bytes, libraries: tuple[str, ...]) -> Any:
+def _session(model: bytes, libraries: tuple[str, ...], is_on_cuda: bool = False) -> Any:
     import onnxruntime
 
-    return onnxruntime.InferenceSession(model, _options(libraries), ["CPUExecutionProvider"])
+    providers = cuda.PROVIDERS if is_on_cuda else ["CPUExecutionProvider"]
+    return onnxruntime.InferenceSession(model, _options(libraries), providers)
 
 
 @functools.cache

@@ -9,9 +9,12 @@ from trtregions.errors import InputError
 from trtregions.files.outputs import check_output, is_stream, replacing, write_file
 from trtregions.graph import constants
 from trtregions.graph.constants import Extent
-from trtregions.graph.load import read_proto
+from trtregions.graph.load import derived_graph, read_proto
 from trtregions.graph.model import Graph
+from trtregions.graph.protos import model_without
+from trtregions.graph.spill import is_spilled
 
+MOST_BYTES_IN_ONE_FILE = 1 << 30  # of weights; with more, a model gets a data file
 _CHUNK_BYTES = 1 << 24
 _ALIGNMENT = 4096  # as ONNX recommends, so that tensors can be mapped
 
@@ -28,7 +31,8 @@ def source_files(source: Graph) -> list[Path | None]:
 
 def _data_files(model: ModelProto, store: constants.Constants) -> list[Path]:
     tensors = filter(constants.is_external, constants.stored_tensors(model.graph))
-    return [store.data_file(name) for name in {constants.extent(t).location for t in tensors}]
+    locations = {constants.extent(tensor).location for tensor in tensors}
+    return [store.data_file(name) for name in locations if not is_spilled(name)]
 
 
 def data_files_of(model: Path) -> list[Path]:
@@ -52,10 +56,19 @@ def check_destination(path: Path, source: Graph) -> None:
         check_output(data_path(path), inputs)
 
 
+def with_spilled_weights(graph: Graph) -> Graph:
+    """Return a model whose large initializers lie in scratch files, if any are being kept."""
+    if not any(constants.would_spill(constants.byte_size(t)) for t in graph.initializers):
+        return graph
+    model = model_without(graph.with_functions, "initializer")
+    model.graph.initializer.extend(map(constants.spilled, graph.with_functions.graph.initializer))
+    return derived_graph(graph, model)
+
+
 def save_model(model: ModelProto | Graph, path: Path, source: Graph) -> None:
     """Write a model to `path`, and its external tensors to one data file beside it.
 
-    External tensors are copied from the files of `source`, a piece at a time.
+    A `source` of one file gives one file, unless that would be very large.
     """
     check_destination(path, source)
     saved = ModelProto()
@@ -64,10 +77,13 @@ def save_model(model: ModelProto | Graph, path: Path, source: Graph) -> None:
     for function in saved.functions:
         attributes = (a for node in function.node for a in node.attribute)
         external += [a.t for a in attributes if constants.is_external(a.t)]
-    if not external:
+    source.constants.require(external)
+    size = sum(map(constants.byte_size, external))
+    if not external or (len(source_files(source)) == 1 and size < MOST_BYTES_IN_ONE_FILE):
+        for tensor in external:
+            constants.embed(tensor, source.constants.external_bytes(tensor) or b"")
         write_file(path, saved.SerializeToString())
         return
-    source.constants.require(external)
     with replacing(path) as model_scratch, replacing(data_path(path)) as data_scratch:
         _copy_data(external, source, data_scratch, data_path(path).name)
         model_scratch.write_bytes(saved.SerializeToString())

@@ -1,4 +1,7 @@
-"""Keeps the new constants of a large model in files, since an ONNX file holds 2 GB at most."""
+"""Keeps the constants of a large model in files, so that an edit copies none of them.
+
+An ONNX file also holds 2 GB at most.
+"""
 
 import contextlib
 import hashlib
@@ -59,9 +62,14 @@ def spill(data: bytes) -> str:
     return name
 
 
+def is_spilled(location: str) -> bool:
+    """Tell whether a location is one that `spill` gives."""
+    return location.endswith(_SUFFIX) and Path(location).name == location
+
+
 def spilled_file(location: str) -> Path | None:
     """Return the file behind a location that `spill` gave, or None if there is none."""
-    if not location.endswith(_SUFFIX) or Path(location).name != location:
+    if not is_spilled(location):
         return None
     folders = filter(None, [_folder.get(), *_open_folders])
     return next((file for folder in folders if (file := folder / location).exists()), None)

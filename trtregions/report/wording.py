@@ -14,6 +14,7 @@ from trtregions.text.phrases import count, listing, rounded_down
 
 if TYPE_CHECKING:
     from trtregions.cost.records import Signals, Time
+    from trtregions.engine.progress import Status
     from trtregions.engine.records import Deployment, Evidence, Latency, TensorInfo
     from trtregions.findings.records import Finding
     from trtregions.match.records import Mismatch
@@ -213,3 +214,10 @@ def accuracy_rows(result: Comparison) -> list[list[str]]:
         bounds = [rounded_down(low, spec) for low in lows if low is not None]
         rows += [["  at least", *bounds]] if len(bounds) == len(values) else []
     return rows
+
+
+def best_so_far(status: Status) -> str:
+    """Describe a running search's best model, or return nothing if it has none."""
+    accuracy = "" if status.accuracy is None else f"accuracy {status.accuracy:.4f}"
+    ms = f"{status.ms:.3g} ms{'' if status.is_timed else ' estimated'}" if status.ms else ""
+    return f"so far {', '.join(filter(None, [accuracy, ms]))}" if accuracy or ms else ""

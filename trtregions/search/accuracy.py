@@ -23,6 +23,7 @@ from trtregions.search.floor import Floor
 from trtregions.search.history import Point
 from trtregions.search.idle_pairs import remove_costly_pairs, remove_harmless_pairs
 from trtregions.search.judge import Judge, is_worse
+from trtregions.search.tracker import Stage
 
 _REASONS = {
     "recalibrate": "Each range now has the least error on the data.",
@@ -46,7 +47,7 @@ def calibrate_to_floor(
     Without data, the cache's ranges are all that there is, and nothing is checked.
     """
     judge, history = context.judge, context.history
-    context.say("calibrating")
+    context.say("calibrating", Stage.CALIBRATION)
     calibration = calibrate(plan, context.evaluator, context.protected, cache)
     history.warnings += filter(None, [calibration.warning])
     plan = without_uncalibrated(calibration.plan, calibration.unreached)
@@ -73,7 +74,7 @@ def _to_floor(
     """Return the fall-back from each width that the plan has. The last one has the result."""
     if not blocks:
         return [meet_floor(plan, evaluator, floor, context)]
-    context.say("rounding weights")
+    context.say("rounding weights", Stage.CALIBRATION)
     narrow = blocks.in_plan(plan)
     narrow = compensate(narrow, [q for q in narrow.edges if q.group.block_size], evaluator)
     if floor.gap(scores := evaluator.score(narrow)) <= 0:
@@ -105,7 +106,7 @@ def _recalibrated(
     built: Built, scores: Scores, judge: Judge, context: Context
 ) -> tuple[Built, Scores]:
     """Try new scales for every pair, and keep them if they are more accurate."""
-    context.say("calibrating")
+    context.say("calibrating", Stage.CALIBRATION)
     calibration = calibrate(built.plan, judge.evaluator, context.protected)
     new = judge.evaluator.score_if_finite(calibration.plan)
     if not new or new.accuracy <= scores.accuracy or is_worse(new, scores):

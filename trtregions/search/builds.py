@@ -9,7 +9,6 @@ from trtregions.engine.deployment import for_baseline, typed_for
 from trtregions.engine.layers import EngineInfo
 from trtregions.engine.measurements import given_measurement
 from trtregions.engine.options import BuildOptions
-from trtregions.engine.progress import Progress
 from trtregions.errors import BackendError, BuildError, UnfinishedBuildError
 from trtregions.evidence import build as evidence
 from trtregions.graph.model import Graph
@@ -19,6 +18,7 @@ from trtregions.plan.lower import Lowered, lower
 from trtregions.plan.plan import Plan
 from trtregions.predict.deployed import as_deployed
 from trtregions.search.journal import Journal
+from trtregions.search.tracker import Stage, Tracker
 from trtregions.targets.target import Target
 
 
@@ -41,7 +41,7 @@ class Builds:
     """Lowers and builds plans. It is the only place where a search writes ONNX."""
 
     def __init__(
-        self, options: BuildOptions, target: Target, journal: Journal, say: Progress, budget: int
+        self, options: BuildOptions, target: Target, journal: Journal, say: Tracker, budget: int
     ) -> None:
         self.options, self.target, self.left, self.made = options, target, budget, 0
         self._journal, self._say = journal, say
@@ -58,7 +58,7 @@ class Builds:
         """Build a plan, which the progress calls `what`. Raise a BuildError if it is rejected."""
         self.made, self.left = self.made + 1, self.left - 1
         step = f"build {self.made}: {what}"
-        self._say(step)
+        self._say(step, Stage.BUILD)
         lowered = lower(plan)
         graph, key = lowered.graph, lowered.model.fingerprint()
         options = self.options if plan.quantizers else for_baseline(self.options)
@@ -86,7 +86,7 @@ class Builds:
                 graph,
                 options,
                 target,
-                lambda _: self._say(step),
+                lambda _: self._say(step, Stage.BUILD),
                 is_first,
                 around_plugins=True,
             )

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.scores import Scores
-from trtregions.engine.progress import Progress
 from trtregions.graph.node import Node
 from trtregions.plan.lower import Lowered
 from trtregions.search.builds import Builds
 from trtregions.search.history import SearchHistory
 from trtregions.search.judge import Judge
 from trtregions.search.pruning import Pruner
+from trtregions.search.tracker import Tracker
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Context:
     judge: Judge | None  # None without data
     protected: frozenset[str]  # the keys of what --keep names, and of what lies in a function
     history: SearchHistory
-    say: Progress
+    say: Tracker
     pruner: Pruner | None = None  # None where someone else placed the pairs
 
     @property

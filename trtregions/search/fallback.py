@@ -3,60 +3,28 @@
 From 4 bits a layer goes to 8, and from there to float.
 """
 
-from collections import defaultdict
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.scores import Scores
-from trtregions.accuracy.tasks.tally import USUAL_FLOORS
-from trtregions.cost.gains import Gains
+from trtregions.accuracy.scores import MEASURED, Scores
+from trtregions.accuracy.sensitivity import telling_batches
 from trtregions.errors import AccuracyError
-from trtregions.graph import dtypes, ops
-from trtregions.graph.attention import attention_blocks
-from trtregions.graph.disjoint import DisjointSets
-from trtregions.graph.node import Node
-from trtregions.graph.walks import origin
-from trtregions.plan.float_model import Quantizer
-from trtregions.plan.lower import outline
 from trtregions.plan.plan import Plan, Reason
-from trtregions.predict.deployed import predicted
+from trtregions.search.bracket import Bracket
 from trtregions.search.context import Context
 from trtregions.search.floor import Floor
 from trtregions.search.history import FallbackTrial
+from trtregions.search.tracker import Stage
+from trtregions.search.units import Unit, ranked, units_of, with_their_attention
 
-_MOST_SECOND_CHANCES = 4
-_LEAST_MS = 1e-6
+_MOST_SECOND_CHANCES, _MOST_GUIDED_TRIALS = 4, 4
+_FEWEST_BATCHES, _SHARE_OF_BATCHES = 4, 8  # An estimate takes one in so many.
 _NO_RANGE = Reason("no-range", "The data gives their input no range, since it is always 0.")
 _UNREACHED = Reason("no-range", "They lie in a branch that the data never takes.")
-
-
-@dataclass(frozen=True, eq=False)
-class Unit:
-    """Quantizers that only pay together: of layers that share an input, or of attention."""
-
-    quantizers: list[Quantizer]
-    nodes: list[Node]
-    follows: Node | None  # the 8-bit attention that cannot do without its pair
-    loss: float = 0.0
-    task_cost: str | None = None  # in words, where it harms the task
-    saved_ms: float = 0.0
-
-    @property
-    def bits(self) -> int:
-        return min(dtypes.bits(each.group.format.dtype) for each in self.quantizers)
-
-    @property
-    def reason(self) -> str:
-        more = f", together with {len(self.nodes) - 1} more" if self.nodes[1:] else ""
-        cost = self.task_cost or f"{self.loss:.2g} of accuracy"
-        return (
-            f"In {self.bits} bits, {self.nodes[0].name} cost {cost}{more}, "
-            f"for {self.saved_ms:.2g} ms estimated."
-        )
 
 
 class Fallback(NamedTuple):
@@ -77,8 +45,8 @@ def without_uncalibrated(plan: Plan, unreached: Container[str]) -> Plan:
         new = (each for each in activations or unit.quantizers if not each.site)
         return any(is_unseen or each.group.scale is None for each in new)
 
-    units = _units(plan, ())
-    floated = _with_their_attention(units, list(filter(lacks_data, units)))
+    units = units_of(plan, ())
+    floated = with_their_attention(units, list(filter(lacks_data, units)))
     nodes = [node.key for unit in floated for node in unit.nodes]
     plan = plan.without(each for unit in floated for each in unit.quantizers)
     return plan.explain({key: _UNREACHED if key in unreached else _NO_RANGE for key in nodes})
@@ -88,8 +56,10 @@ def meet_floor(plan: Plan, evaluator: Evaluator, floor: Floor, context: Context)
     """Return the fewest layers to float that meet the floor, or raise an AccuracyError."""
     best = Fallback(plan, evaluator.score(plan))
     if floor.gap(best.scores) > 0:
-        context.say("trying each layer")
-        units = _ranked(_units(plan, context.protected), best, evaluator, floor, context)
+        context.say("trying each layer", Stage.RANKING)
+        units = ranked(
+            units_of(plan, context.protected), plan, best.scores, evaluator, floor, context
+        )
         best = _FallbackSearch(best, units, evaluator, floor, context).run()
         if context.pruner and (lean := context.pruner.pruned(best.plan)) is not best.plan:
             scores = evaluator.score(lean)
@@ -109,11 +79,11 @@ def meet_floor_in_4_bits(
 ) -> Fallback:
     """Return the fewest 4-bit layers to what they have in `in_8_bits`, which meets the floor."""
     best = Fallback(plan, evaluator.score(plan))
-    units = [replace(unit, follows=None) for unit in _units(plan, ()) if unit.bits == 4]
+    units = [replace(unit, follows=None) for unit in units_of(plan, ()) if unit.bits == 4]
     if floor.gap(best.scores) <= 0 or not units:
         return best
-    context.say("trying each layer")
-    units = _ranked(units, best, evaluator, floor, context)
+    context.say("trying each layer", Stage.RANKING)
+    units = ranked(units, plan, best.scores, evaluator, floor, context)
     return _FallbackSearch(best, units, evaluator, floor, context, in_8_bits).run()
 
 
@@ -132,6 +102,7 @@ class _FallbackSearch:
         self._start, self._units, self._evaluator, self._wider = start, units, evaluator, wider
         self._floor, self._say, self._pruner = floor, context.say, context.pruner
         self._seen = [(start.widened, start.scores.accuracy)]
+        self._few = _few_batches(start.scores)
 
     def run(self) -> Fallback:
         """Return the best choice. It has every unit widened, if nothing less meets the floor."""
@@ -144,102 +115,84 @@ class _FallbackSearch:
         return best._replace(trials=trials)
 
     def _shortest_prefix(self) -> Fallback:
-        # Losses roughly add up, which says where to look; only a run decides.
+        """Find the fewest of the first units that meet the floor.
+
+        Estimates from a few batches say where to look, and only a run on all of them decides.
+        """
         units, floor = self._units, self._floor
         removed = np.cumsum([0.0, *(max(unit.loss, 1e-12) for unit in units)])
-        low, low_gap = 0, floor.gap(self._start.scores)
-        high, high_gap, best = len(units), floor.least_gap, None
-        for turn in range(len(units)):
-            if high - low <= 1:
-                break
-            share = low_gap / max(low_gap - high_gap, low_gap)
-            guess = int(
-                np.searchsorted(removed, removed[low] + (removed[high] - removed[low]) * share)
-            )
-            count = min(
-                max(guess if turn < 4 or turn % 2 else (low + high) // 2, low + 1), high - 1
-            )
-            trial = self._try(units[:count])
-            if (gap := floor.gap(trial.scores)) <= 0:
-                high, high_gap, best = count, gap, trial
-            else:
-                low, low_gap = count, gap
-                if self._pruner:  # Whatever meets the floor will have more in float than this.
-                    self._pruner.require_gain(trial.plan)
-        return best or self._try(units)
+        bracket = Bracket(removed, 0, floor.gap(self._start.scores), len(units), floor.least_gap)
+        tried, latest = {0: self._start}, self._start.scores
+
+        def measured(count: int) -> float:
+            tried[count] = self._try(units[:count])
+            if (gap := floor.gap(tried[count].scores)) > 0 and self._pruner:
+                # Whatever meets the floor will have more in float than this.
+                self._pruner.require_gain(tried[count].plan)
+            return gap
+
+        def estimated(count: int) -> float:
+            return self._estimated_gap(units[:count], latest)
+
+        for _ in range(_MOST_GUIDED_TRIALS if self._few else 0):
+            count = bracket.closed(estimated).high
+            if count in tried:
+                return tried[count]
+            bracket, latest = bracket.with_gap(count, measured(count)), tried[count].scores
+            if floor.gap(latest) > 0 >= floor.gap(latest._replace(task=None)):
+                break  # The task is what falls short, and a few batches say little of that.
+        count = bracket.closed(measured).high
+        return tried.get(count) or self._try(units)
 
     def _pruned(self, best: Fallback) -> Fallback:
         """Quantize some units again, since a late, large gain can make an earlier one needless."""
-        chances = _MOST_SECOND_CHANCES
+        chances, gap, steps = _MOST_SECOND_CHANCES, self._floor.gap(best.scores), [best.widened]
         for unit in sorted(best.widened, key=lambda unit: -unit.saved_ms):
-            rest = [other for other in best.widened if other is not unit]
-            fits = unit.loss <= -2 * self._floor.gap(best.scores)
-            is_free = len(_with_their_attention(self._units, rest)) == len(rest)
-            if chances and fits and rest and is_free:
+            rest = [other for other in steps[-1] if other is not unit]
+            if not chances or unit.loss > -2 * gap or not rest:
+                continue
+            if len(with_their_attention(self._units, rest)) == len(rest):
                 chances -= 1
-                trial = self._try(rest)
-                best = trial if self._floor.gap(trial.scores) <= 0 else best
+                if (new := self._estimated_gap(rest, best.scores)) <= 0:
+                    gap = new
+                    steps.append(rest)
+        while count := len(steps) - 1:
+            if self._floor.gap((trial := self._try(steps[count])).scores) <= 0:
+                return trial
+            del steps[count // 2 + 1 :]
         return best
 
+    def _estimated_gap(self, units: Sequence[Unit], like: Scores) -> float:
+        """Return the gap with these units widened: from a few batches, where those can tell."""
+        plan, _ = self._widened(units)
+        if not self._few:
+            return self._floor.gap(self._evaluator.score(plan))
+        return self._floor.gap(like.scaled_to(self._evaluator.glance(plan, self._few)))
+
     def _try(self, units: Sequence[Unit]) -> Fallback:
-        widened, wider = _with_their_attention(self._units, units), self._wider
-        count = sum(len(unit.nodes) for unit in widened)
-        self._say(f"trying {count} operators in {'8 bits' if wider else 'float'}")
-        reasons = {n.key: Reason("accuracy", unit.reason) for unit in widened for n in unit.nodes}
-        plan = self._start.plan.without(each for unit in widened for each in unit.quantizers)
-        plan = plan.borrow(wider, reasons) if wider else plan.explain(reasons)
+        plan, widened = self._widened(units)
         scores = self._evaluator.score(plan)
         self._seen.append((widened, scores.accuracy))
+        if self._floor.gap(scores) <= 0:
+            self._say.reached(scores.accuracy)
         return Fallback(plan, scores, widened)
+
+    def _widened(self, units: Sequence[Unit]) -> tuple[Plan, list[Unit]]:
+        widened, wider = with_their_attention(self._units, units), self._wider
+        count = sum(len(unit.nodes) for unit in widened)
+        self._say(f"trying {count} operators in {'8 bits' if wider else 'float'}", Stage.FALLBACK)
+        reasons = {n.key: Reason("accuracy", unit.reason) for unit in widened for n in unit.nodes}
+        plan = self._start.plan.without(each for unit in widened for each in unit.quantizers)
+        return plan.borrow(wider, reasons) if wider else plan.explain(reasons), widened
+
+
+def _few_batches(scores: Scores) -> list[int]:
+    """Return the batches to estimate from. A metric or a count of labels needs them all."""
+    count = len(set(scores.batches.tolist()))
+    few = max(count // _SHARE_OF_BATCHES, _FEWEST_BATCHES)
+    is_smooth = not scores.metric and (scores.labels <= MEASURED).all()
+    return telling_batches(scores)[:few] if is_smooth and count >= 2 * few else []
 
 
 def _saved_ms(units: Sequence[Unit]) -> float:
     return sum(unit.saved_ms for unit in units)
-
-
-def _with_their_attention(every: Sequence[Unit], units: Sequence[Unit]) -> list[Unit]:
-    """Add the attention blocks whose fused kernel needs one of these units' pairs."""
-    needed, chosen = {unit.follows.id for unit in units if unit.follows}, set(units)
-    return [u for u in every if u in chosen or any(node.id in needed for node in u.nodes)]
-
-
-def _ranked(
-    units: list[Unit], start: Fallback, evaluator: Evaluator, floor: Floor, context: Context
-) -> list[Unit]:
-    """Return the units, first those that lose the most accuracy for the time that they save."""
-    plan, scores, lowered = start.plan, start.scores, outline(start.plan)
-    gains = Gains(predicted(lowered.graph, context.builds.target._replace(compiler="tensorrt")))
-    # Top-1 follows the built-in measure. A small class or a few objects need not.
-    has_rare_things = scores.task and scores.task.kind in USUAL_FLOORS
-    demands = floor.open_task_demands(scores) if has_rare_things else []
-    watched = sorted({demand.group for demand in demands if demand.group is not None})
-    losses = evaluator.losses(plan, [unit.quantizers for unit in units], scores, watched)
-    weight = max(map(floor.weight, demands), default=0.0)
-    ranked = []
-    for unit, found in zip(units, losses, strict=True):
-        sites = filter(None, map(lowered.site_of, unit.quantizers))
-        saved_ms = gains.saved_ms(node for site in sites for node in gains.serves(site))
-        loss = max(found.loss, found.distortion, weight * found.task_loss)
-        cost = f"{found.task_loss:.2g} of {demands[0].name}" if found.task_loss else None
-        ranked.append(replace(unit, loss=loss, task_cost=cost, saved_ms=saved_ms or 0.0))
-    return sorted(ranked, key=lambda unit: -unit.loss / max(unit.saved_ms, _LEAST_MS))
-
-
-def _units(plan: Plan, protected: Container[str]) -> list[Unit]:
-    graph, sets, blocks = plan.graph, DisjointSets[object](), attention_blocks(plan.graph)
-    quantizers = [each for each in plan.edges if not plan.touches(each, protected)]
-    for block in blocks:
-        sets.join([block.scores.id, block.context.id])
-    for each in quantizers:
-        sets.join([each, *(layer.id for layer in plan.layers(each))])
-    members = defaultdict(list)
-    for each in quantizers:
-        members[sets.of(each)].append(each)
-    contexts, units = {block.context.id for block in blocks}, []
-    for own in members.values():
-        nodes = [layer for each in own for layer in plan.layers(each)] or plan.readers(own[0])
-        nodes = nodes or [plan.model.node(plan.edges[own[0]][0].node)]  # It is a model's output.
-        writers = (origin(graph, each.tensor, ops.COMMUTING) for each in own)
-        follows = next((writer for writer in writers if writer and writer.id in contexts), None)
-        units.append(Unit(own, list({node.id: node for node in nodes}.values()), follows))
-    return units

@@ -3,10 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Container
 
-from trtregions.accuracy import faults
 from trtregions.accuracy.growth import at_largest_shapes
 from trtregions.accuracy.scores import Scores
-from trtregions.accuracy.simulator import Simulator
 from trtregions.engine.command import typing_flags
 from trtregions.engine.input_shapes import largest_shapes, shape_ranges
 from trtregions.errors import AccuracyError, InputError
@@ -24,6 +22,7 @@ from trtregions.search.floor import Floor
 from trtregions.search.fp32_nodes import REASONS, needs_fp32
 from trtregions.search.judge import speed_verdict
 from trtregions.search.records import Effect, KeptEdit, SkippedEdit
+from trtregions.search.tracker import Stage
 from trtregions.targets import facts
 
 _MOST_TRIALS = 48
@@ -37,7 +36,7 @@ def convert_float_model(
     judge = context.judge
     half = plan
     if not _is_mixed_already(plan.graph):
-        context.say(f"converting to {dtype.upper()}")
+        context.say(f"converting to {dtype.upper()}", Stage.HALVES)
         if dtype == FP16:
             half = _in_fp16(plan, protected, context)
         else:  # It has FP32's range.
@@ -112,12 +111,10 @@ def _in_fp16(plan: Plan, protected: Container[str], context: Context) -> Plan:
     """Convert all but the nodes whose kind or values need FP32, at any shape of the profile."""
     if not (evaluator := context.evaluator):
         return with_halves(plan, needs_fp32(plan, {}, protected))
-    simulator, samples = Simulator.exact(plan), evaluator.samples
-    # Test samples count too: one overflow is a fault, and no matter of chance.
-    seen = faults.extremes(simulator, samples, evaluator.split.all)
+    seen = evaluator.extremes(plan)
     largest = largest_shapes(shape_ranges(plan.model.source, context.builds.options))
     try:
-        seen = at_largest_shapes(seen, simulator, samples, largest)
+        seen = at_largest_shapes(seen, lambda: evaluator.exact(plan), evaluator.samples, largest)
     except InputError:
         context.history.warnings.append(
             "The model does not run on repeated samples, so FP16's range was checked only up to "

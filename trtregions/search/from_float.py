@@ -44,6 +44,7 @@ from trtregions.search.request import Request
 from trtregions.search.search import Outcome, Start, search
 from trtregions.search.session import Finished, Session, open_session
 from trtregions.search.settings import Settings, lacking
+from trtregions.search.tracker import Stage
 from trtregions.targets import facts
 from trtregions.targets.target import Target
 
@@ -76,7 +77,8 @@ def quantize_model(model: ModelLike, request: Request, settings: Settings) -> Qu
     version = settings.save_calib_cache and cache_version(request.options, target)
     stays_fp32 = bool(formats) and not target.ask(facts.HALF_SCALES)
 
-    with open_session(request, graph, target) as session:
+    with open_session(request, graph, target, spills_source=True) as session:
+        graph = session.graph
         start, context = _float_start(session, settings, formats, stays_fp32)
         # The float model is built first, so that one that cannot be built fails early.
         half = search(start, context) if not formats or request.max_builds > 1 else None
@@ -92,7 +94,7 @@ def quantize_model(model: ModelLike, request: Request, settings: Settings) -> Qu
             winner = Winner(contenders[settings.precision](context, None), settings.precision, "")
         finished = session.finish(winner.outcome, is_narrowed=stays_fp32 and target.allows_fp16)
         if settings.save_calib_cache and version and session.samples:
-            request.progress("writing the calibration cache")
+            session.say("writing the calibration cache")
             best, history = winner.outcome.best.plan, winner.outcome.context.history
             history.notes += write_cache(
                 settings.save_calib_cache, graph, session.samples, best.float_reasons, version
@@ -111,9 +113,10 @@ def _float_start(
     """
     request, graph = session.request, session.graph
     kept, half = request.kept_nodes(graph), FP16 if formats else settings.precision
-    request.progress("folding constants")
+    session.say.expect(Stage.HALVES, Stage.BUILD, *[Stage.CALIBRATION, Stage.BUILD] * bool(formats))
+    session.say("folding constants")
     ready = _ready(session, settings, formats, stays_fp32)
-    evaluator, plan = session.evaluator(lift(ready), graph)
+    evaluator, plan = session.evaluator(lift(ready), graph, is_twin=True)
     least = USUAL_ACCURACY if request.min_accuracy is None else request.min_accuracy
     floor = Floor.of(least, request.min_agreement, evaluator) if evaluator else None
     # Folding keeps a node's name or else its output.

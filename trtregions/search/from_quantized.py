@@ -23,6 +23,9 @@ from trtregions.search.judge import Judge
 from trtregions.search.request import Request
 from trtregions.search.search import Start, search
 from trtregions.search.session import Finished, open_session
+from trtregions.search.tracker import Stage
+
+_USUAL_BUILDS = 5
 
 
 class Tuned(NamedTuple):
@@ -54,6 +57,7 @@ def tune_model(
     require_parsed(graph, target)
 
     with open_session(request, graph, target) as session:
+        session.say.expect(*[Stage.BUILD] * min(request.max_builds, _USUAL_BUILDS))
         source = sized(graph, session.options)
         restored, repairs = restore_activations(source)
         evaluator, given = session.evaluator(lift(restored), float_model)
@@ -65,7 +69,7 @@ def tune_model(
             session.history.keep(kind, nodes, REASONS[kind], "build")
         judge = scores = None
         if evaluator:
-            request.progress("running the original model")
+            session.say("running the original model", Stage.HALVES)
             judge = _judge_for(given, evaluator, request, min_similarity)
             scores = _scores_after_repairs(plan, judge) if repairs else judge.before
         if request.options.backend == "predict":

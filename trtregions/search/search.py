@@ -59,6 +59,8 @@ def search(start: Start, context: Context) -> Outcome:
         first = best
     accurate, context = best, context.starting_from(scores) if scores else context
 
+    context.say.reached(scores.accuracy if scores else None, best.signals())
+
     candidates = Candidates(context, with_idle_pairs=start.is_users)
     speed = SpeedSearch(context, candidates)
     best = speed.run(best) if has_pairs else best

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trtregions.accuracy.evaluator import Evaluator, reference_for
+from trtregions.accuracy.faults import Survey
 from trtregions.data.samples import Samples
 from trtregions.data.split import split
 from trtregions.engine.backends import compiler_identity
@@ -18,7 +19,13 @@ from trtregions.files.lock import sole_writer
 from trtregions.files.outputs import check_output, is_stream
 from trtregions.graph.constants import byte_size
 from trtregions.graph.model import Graph
-from trtregions.graph.save import data_path, save_model, source_files
+from trtregions.graph.save import (
+    MOST_BYTES_IN_ONE_FILE,
+    data_path,
+    save_model,
+    source_files,
+    with_spilled_weights,
+)
 from trtregions.graph.spill import spilling_beside
 from trtregions.plan.half_precision import with_halves
 from trtregions.plan.lift import lift
@@ -33,10 +40,11 @@ from trtregions.search.judge import Judge
 from trtregions.search.profile import with_data_shapes
 from trtregions.search.request import Request
 from trtregions.search.search import Outcome
+from trtregions.search.tracker import Stage, Tracker
 from trtregions.targets.target import Target
 from trtregions.text.phrases import listing
 
-_LARGE_BYTES = 1 << 30
+_LEAST_SPILLED_BYTES = 1 << 25
 
 
 class Finished(NamedTuple):
@@ -53,28 +61,34 @@ class Session:
 
     def __init__(self, request: Request, graph: Graph, target: Target) -> None:
         self.request, self.graph, self.history = request, graph, SearchHistory()
+        self.say = Tracker(request.progress)
         self.samples = self._read_samples()
         self.options = self._with_data_shapes()
         self.journal = self._open_journal(target)
-        self.builds = Builds(
-            self.options, target, self.journal, request.progress, request.max_builds
-        )
+        self.builds = Builds(self.options, target, self.journal, self.say, request.max_builds)
 
-    def evaluator(self, plan: Plan, reference: Graph | None) -> tuple[Evaluator | None, Plan]:
-        """Run the reference on the data. The plan gets its weights where it has only codes."""
+    def evaluator(
+        self, plan: Plan, reference: Graph | None, is_twin: bool = False
+    ) -> tuple[Evaluator | None, Plan]:
+        """Run the reference on the data. The plan gets its weights where it has only codes.
+
+        With `is_twin` the plan's model is the reference, only folded, so one pass serves both.
+        """
         if self.samples is None:
             return None, plan
-        self.request.progress("running the float model")
+        self.say("running the float model", Stage.REFERENCE)
+        self.say.expect(Stage.TEST)
         samples, options = self.samples, self.request.measure
-        outputs, plan, notes = reference_for(plan, reference, samples, split(samples), options)
+        survey = Survey(plan) if is_twin else None
+        outputs, plan, notes = reference_for(
+            plan, reference, samples, split(samples), options, survey
+        )
         self.history.notes += notes
         self.history.warnings += filter(None, [outputs.reach.warning])
-        return Evaluator(outputs, self.journal), plan
+        return Evaluator(outputs, self.journal, survey), plan
 
     def context(self, judge: Judge | None, protected: Iterable[str]) -> Context:
-        return Context(
-            self.builds, judge, frozenset(protected), self.history, self.request.progress
-        )
+        return Context(self.builds, judge, frozenset(protected), self.history, self.say)
 
     def finish(self, outcome: Outcome, is_narrowed: bool = False) -> Finished:
         """Test and write a search's result, and remove the stored state.
@@ -83,7 +97,7 @@ class Session:
         """
         best, context, test = outcome.best, outcome.context, None
         if judge := context.judge:
-            self.request.progress("running the test samples")
+            self.say("running the test samples", Stage.TEST)
             written = lift(best.lowered.model)
             tested = with_halves(written, best.plan.fp32_reasons) if is_narrowed else written
             test = final_test(tested, judge.evaluator, judge.floor)
@@ -135,9 +149,17 @@ class Session:
 
 
 @contextmanager
-def open_session(request: Request, graph: Graph, target: Target) -> Iterator[Session]:
-    """Open a session. Its stored state outlives a stop, but not a floor that cannot be met."""
-    with sole_writer(request.output), _room_for(graph, request.output), request.measure.operators():
+def open_session(
+    request: Request, graph: Graph, target: Target, spills_source: bool = False
+) -> Iterator[Session]:
+    """Open a session. Its stored state outlives a stop, but not a floor that cannot be met.
+
+    With `spills_source`, the session's graph has a large model's own weights in files too.
+    """
+    least = _LEAST_SPILLED_BYTES if spills_source else MOST_BYTES_IN_ONE_FILE
+    room = _room_for(graph, request.output, least)
+    with sole_writer(request.output), room, request.measure.operators():
+        graph = with_spilled_weights(graph) if spills_source else graph
         session = Session(request, graph, target)
         try:
             yield session
@@ -146,10 +168,11 @@ def open_session(request: Request, graph: Graph, target: Target) -> Iterator[Ses
             raise
 
 
-def _room_for(graph: Graph, output: Path) -> AbstractContextManager[None]:
+def _room_for(graph: Graph, output: Path, least_bytes: int) -> AbstractContextManager[None]:
     """Keep a large model's new constants in files while it is edited."""
-    stored = map(byte_size, graph.constants.tensors.values())
-    if len(source_files(graph)) == 1 and sum(stored) < _LARGE_BYTES:
+    size, files = sum(map(byte_size, graph.constants.tensors.values())), source_files(graph)
+    if len(files) == 1 and size < least_bytes:
         return nullcontext()
-    check_output(data_path(output), source_files(graph))
+    if len(files) > 1 or size >= MOST_BYTES_IN_ONE_FILE // 2:  # Folding may copy a tied weight.
+        check_output(data_path(output), files)
     return spilling_beside(output)

@@ -28,6 +28,7 @@ class SpeedSearch:
 
     def __init__(self, context: Context, candidates: Candidates) -> None:
         self._builds, self._history, self._candidates = context.builds, context.history, candidates
+        self._say, self._evaluator = context.say, context.evaluator
         self._teamed: set[Hashable] = set()
 
     def run(self, base: Built) -> Built:
@@ -107,6 +108,8 @@ class SpeedSearch:
                 KeptEdit(move.kind, names, move.reason, alone.get(move, effect))
             )
             self._candidates.keep(move)
+        scores = self._evaluator.score(trial.built.plan) if self._evaluator else None
+        self._say.reached(scores.accuracy if scores else None, trial.built.signals())
         return trial.built
 
     def _try(self, base: Built, batch: list[Move]) -> _Trial | None:

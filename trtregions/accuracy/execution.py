@@ -1,0 +1,119 @@
+"""Runs prepared steps on one batch, in order, and frees each tensor after its last use."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trtregions.accuracy.control_flow import run_control_flow
+from trtregions.accuracy.steps import Operand, Step
+from trtregions.data.spool import Batch
+from trtregions.graph.model import Graph
+from trtregions.graph.node import Body, Node
+from trtregions.graph.subgraphs import BODY_INPUTS, own_inputs
+
+Watcher = Callable[[str, Any], None]  # sees each tensor's values as they are written
+Rewriter = Callable[[str, Any], Any]  # gives the values that a tensor's readers get instead
+
+
+class Schedule:
+    """The nodes that run for each sample, by subgraph, and the tensors that each frees."""
+
+    def __init__(self, graph: Graph, results: set[str]) -> None:
+        self.graph = graph
+        needed = graph.ancestors(results)
+        self.nodes = [n for n in needed if n.id in graph.varying and n.op != BODY_INPUTS]
+        self.programs: dict[Body | None, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            self.programs[graph.scopes.get(node.key)].append(node)
+        self._positions = {node.key: i for i, node in enumerate(self.programs[None])}
+        last = {t: node for node in self.nodes for t in (*node.outputs, *node.reads)}
+        self.frees: dict[str, list[str]] = defaultdict(list)
+        for tensor, node in last.items():
+            writer = graph.producers.get(tensor)
+            if graph.scopes.get(node.key) != (writer and graph.scopes.get(writer.key)):
+                node = self.programs[None][self.position(node)]  # A loop may need it again.
+            if tensor not in results:
+                self.frees[node.key].append(tensor)
+
+    def position(self, node: Node) -> int:
+        """Return where a node, or the If or Loop around it, runs in the main graph."""
+        key = node.key
+        while key in self.graph.scopes:
+            key = self.graph.scopes[key].owner
+        return self._positions[key]
+
+
+class Run:
+    """The tensors of one batch on its way through the graph."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        steps: Mapping[str, Step],
+        values: dict[str, Any],
+        watch: Watcher | None,
+        rewrite: Rewriter | None = None,
+    ) -> None:
+        self._rewrite = rewrite
+        self._schedule, self._steps, self.values, self._watch = schedule, steps, values, watch
+        self._converted: dict[str, dict[object, Any]] = defaultdict(dict)
+
+    def execute(self, nodes: Sequence[Node]) -> None:
+        with np.errstate(all="ignore"):
+            for node in nodes:
+                step = self._steps[node.key]
+                if node.key in self._schedule.graph.bodies:
+                    results: Sequence[Any] = self._control_flow(step)
+                    written = node.outputs
+                else:
+                    results = step.compute([self._read(operand) for operand in step.operands])
+                    written = tuple(filter(None, node.outputs))
+                self.write(written, results)
+                for tensor in self._schedule.frees.get(node.key, ()):
+                    self.values.pop(tensor, None)
+                    self._converted.pop(tensor, None)
+
+    def write(self, tensors: Sequence[str], arrays: Sequence[Any]) -> None:
+        for tensor, array in zip(tensors, arrays, strict=False):
+            self.values[tensor] = self._rewrite(tensor, array) if self._rewrite else array
+            self._converted.pop(tensor, None)
+            if self._watch and tensor:
+                self._watch(tensor, array)
+
+    def results(self, outputs: Mapping[str, Operand]) -> Batch:
+        found = {name: self._read(operand) for name, operand in outputs.items()}
+        # Sequences and text have no accuracy.
+        return {
+            name: array
+            for name, array in found.items()
+            if isinstance(array, np.ndarray) and array.dtype.kind in "biuf"
+        }
+
+    def _read(self, operand: Operand) -> Any:
+        tensor, constant, convert = operand
+        if not tensor:
+            return constant
+        if not convert:
+            return self.values[tensor]
+        converted = self._converted[tensor]
+        if convert not in converted:
+            converted[convert] = convert(self.values[tensor])
+        return converted[convert]
+
+    def _control_flow(self, step: Step) -> list[Any]:
+        graph = self._schedule.graph
+        bodies, count = graph.bodies[step.node.key], len(own_inputs(graph, step.node))
+        rest = iter(step.operands[count:])
+        outputs = {body: [next(rest) for _ in body.outputs] for body in bodies}
+
+        def run_body(body: Body, inputs: Sequence[Any]) -> list[Any]:
+            self.write(body.inputs, inputs)
+            self.execute(self._schedule.programs.get(body, ()))
+            return list(map(self._read, outputs[body]))
+
+        operands = list(map(self._read, step.operands[:count]))
+        return run_control_flow(step.node, bodies, operands, run_body)

@@ -1,0 +1,76 @@
+"""Estimates the losses of any number of quantizer groups from a bounded number of runs.
+
+Neighbours run together, and share their loss by the error that each causes at its own nodes. Those
+that then look worst run alone, and what they do not explain goes to the others.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trtregions.accuracy.reference import ReferenceOutputs
+from trtregions.accuracy.sensitivity import Group, Loss, losses
+from trtregions.accuracy.simulator import Simulator
+from trtregions.data.spool import Batch
+from trtregions.graph.constants import Array
+from trtregions.graph.node import Node
+from trtregions.plan.plan import Plan
+
+_RUNS_PER_BATCH, _LEAST_RUNS, _MOST_RUNS = 4, 128, 512
+_ROUNDS = 3  # of single runs, each with a sixth of all runs
+_LEAST_REST = 0.1  # of a loss that is left for those that did not run alone, since runs are noisy
+
+
+def screened_losses(
+    exact: Simulator,
+    plan: Plan,
+    reference: ReferenceOutputs,
+    groups: Sequence[Group],
+    batches: Sequence[int],
+    watched: Sequence[int],
+) -> list[Loss]:
+    """Return each group's loss: measured where the runs suffice for all, and else partly shared."""
+    runs = min(max(_RUNS_PER_BATCH * len(reference.samples), _LEAST_RUNS), _MOST_RUNS)
+    measure = functools.partial(losses, exact, plan, reference, watched=watched)
+    if len(groups) <= runs * 3 // 4:
+        return measure(groups, batches, runs=runs)
+
+    def figures(own: Sequence[Group], on: Sequence[int] = batches[:1]) -> Array:
+        return np.array([loss[1:] for loss in measure(own, on, runs=2 * len(own))]).clip(0)
+
+    blocks = np.array_split(np.arange(len(groups)), runs // 4)
+    totals = figures([[each for i in block for each in groups[i]] for block in blocks])
+    errors = _local_errors(exact, plan, groups, reference.samples[batches[0]])
+    found, is_known = np.zeros((len(groups), totals.shape[1])), np.zeros(len(groups), bool)
+    for turn in range(_ROUNDS + 1):
+        for block, total in zip(blocks, totals, strict=True):
+            unknown = block[~is_known[block]]
+            share = errors[unknown] / errors[block].sum()
+            rest = total - found[block[is_known[block]]].sum(0)
+            even = np.outer(share / (share.sum() or 1), rest)
+            found[unknown] = np.maximum(even, _LEAST_REST * np.outer(share, total))
+        worst = np.lexsort(-found.T[[1, 0, 2]])
+        if turn < _ROUNDS:
+            due = worst[~is_known[worst]][: runs // (2 * _ROUNDS)]
+            found[due], is_known[due] = figures([groups[i] for i in due]), True
+    if others := batches[1:]:
+        due = worst[: runs // 8]
+        found[due] = (found[due] + figures([groups[i] for i in due], others)) / 2
+    return [Loss(group, *own) for group, own in zip(groups, found.tolist(), strict=True)]
+
+
+def _local_errors(exact: Simulator, plan: Plan, groups: Sequence[Group], batch: Batch) -> Array:
+    """Return the relative error that each group causes in the nodes that read it, in one run."""
+    by_node: dict[str, float] = defaultdict(float)
+
+    def see(node: Node, own: Any, rounded: Any) -> None:
+        if isinstance(own, np.ndarray) and own.dtype.kind == "f" and own.shape == rounded.shape:
+            error = float(np.square(rounded - own).sum() / max(np.square(own).sum(), 1e-30))
+            by_node[node.key] = max(by_node[node.key], error if np.isfinite(error) else 0.0)
+
+    exact.compare_nodes(batch, plan.only(each for group in groups for each in group), see)
+    readers = ({edge.node for each in group for edge in plan.edges[each]} for group in groups)
+    return np.array([sum(by_node[key] for key in sorted(keys)) + 1e-12 for keys in readers])

@@ -1,0 +1,102 @@
+"""Groups a plan's quantizers into the units that get more bits together, and ranks those."""
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+
+from trtregions.accuracy.evaluator import Evaluator
+from trtregions.accuracy.scores import Scores
+from trtregions.accuracy.tasks.tally import USUAL_FLOORS
+from trtregions.cost.gains import Gains
+from trtregions.graph import dtypes, ops
+from trtregions.graph.attention import attention_blocks
+from trtregions.graph.disjoint import DisjointSets
+from trtregions.graph.node import Node
+from trtregions.graph.walks import origin
+from trtregions.plan.float_model import Quantizer
+from trtregions.plan.lower import outline
+from trtregions.plan.plan import Plan
+from trtregions.predict.deployed import predicted
+from trtregions.search.context import Context
+from trtregions.search.floor import Floor
+
+_LEAST_MS = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """Quantizers that only pay together: of layers that share an input, or of attention."""
+
+    quantizers: list[Quantizer]
+    nodes: list[Node]
+    follows: Node | None  # the 8-bit attention that cannot do without its pair
+    loss: float = 0.0
+    task_cost: str | None = None  # in words, where it harms the task
+    saved_ms: float = 0.0
+
+    @property
+    def bits(self) -> int:
+        return min(dtypes.bits(each.group.format.dtype) for each in self.quantizers)
+
+    @property
+    def reason(self) -> str:
+        more = f", together with {len(self.nodes) - 1} more" if self.nodes[1:] else ""
+        cost = self.task_cost or f"{self.loss:.2g} of accuracy"
+        return (
+            f"In {self.bits} bits, {self.nodes[0].name} cost about {cost}{more}, "
+            f"for {self.saved_ms:.2g} ms estimated."
+        )
+
+
+def with_their_attention(every: Sequence[Unit], units: Sequence[Unit]) -> list[Unit]:
+    """Add the attention blocks whose fused kernel needs one of these units' pairs."""
+    needed, chosen = {unit.follows.id for unit in units if unit.follows}, set(units)
+    return [u for u in every if u in chosen or any(node.id in needed for node in u.nodes)]
+
+
+def ranked(
+    units: list[Unit],
+    plan: Plan,
+    scores: Scores,
+    evaluator: Evaluator,
+    floor: Floor,
+    context: Context,
+) -> list[Unit]:
+    """Return the units, first those that lose the most accuracy for the time that they save."""
+    lowered = outline(plan)
+    gains = Gains(predicted(lowered.graph, context.builds.target._replace(compiler="tensorrt")))
+    # Top-1 follows the built-in measure. A small class or a few objects need not.
+    has_rare_things = scores.task and scores.task.kind in USUAL_FLOORS
+    demands = floor.open_task_demands(scores) if has_rare_things else []
+    watched = sorted({demand.group for demand in demands if demand.group is not None})
+    losses = evaluator.losses(plan, [unit.quantizers for unit in units], scores, watched)
+    weight = max(map(floor.weight, demands), default=0.0)
+    rated = []
+    for unit, found in zip(units, losses, strict=True):
+        sites = filter(None, map(lowered.site_of, unit.quantizers))
+        saved_ms = gains.saved_ms(node for site in sites for node in gains.serves(site))
+        loss = max(found.loss, found.distortion, weight * found.task_loss)
+        cost = f"{found.task_loss:.2g} of {demands[0].name}" if found.task_loss else None
+        rated.append(replace(unit, loss=loss, task_cost=cost, saved_ms=saved_ms or 0.0))
+    return sorted(rated, key=lambda unit: -unit.loss / max(unit.saved_ms, _LEAST_MS))
+
+
+def units_of(plan: Plan, protected: Container[str]) -> list[Unit]:
+    """Return a plan's units in the graph's order, without those that touch a protected node."""
+    graph, sets, blocks = plan.graph, DisjointSets[object](), attention_blocks(plan.graph)
+    quantizers = [each for each in plan.edges if not plan.touches(each, protected)]
+    for block in blocks:
+        sets.join([block.scores.id, block.context.id])
+    for each in quantizers:
+        sets.join([each, *(layer.id for layer in plan.layers(each))])
+    members = defaultdict(list)
+    for each in quantizers:
+        members[sets.of(each)].append(each)
+    contexts, units = {block.context.id for block in blocks}, []
+    for own in members.values():
+        nodes = [layer for each in own for layer in plan.layers(each)] or plan.readers(own[0])
+        nodes = nodes or [plan.model.node(plan.edges[own[0]][0].node)]  # It is a model's output.
+        writers = (origin(graph, each.tensor, ops.COMMUTING) for each in own)
+        follows = next((writer for writer in writers if writer and writer.id in contexts), None)
+        units.append(Unit(own, list({node.id: node for node in nodes}.values()), follows))
+    return units
