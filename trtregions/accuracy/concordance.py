@@ -34,9 +34,16 @@ def concordance(a: Array, b: Array, least_spread: float) -> float:
         return 1.0
     if a.dtype.kind != "f":
         return float(np.mean(a == b))
-    error = float(np.mean((a - b) ** 2))
-    spread = float(a.var() + b.var() + (a.mean() - b.mean()) ** 2)
+    scratch = np.asarray(a - b)  # A language model's logits are too large for more copies.
+    error = _mean_square(scratch)
+    spread = float(a.mean() - b.mean()) ** 2
+    spread += sum(_mean_square(np.subtract(x, x.mean(), out=scratch)) for x in (a, b))
     return 1 - error / max(spread, least_spread) if error else 1.0
+
+
+def _mean_square(values: Array) -> float:
+    flat = values.ravel()
+    return float(np.einsum("i,i", flat, flat)) / flat.size
 
 
 def least_spread(samples: Sequence[Moments], from_zero: bool) -> float:

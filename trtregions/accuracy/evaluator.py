@@ -44,32 +44,33 @@ class Evaluator:
     ) -> None:
         self.reference, self.samples, self.split = reference, reference.samples, reference.split
         self._store, self._survey = store, survey
-        self._glances: dict[str, Scores] = {}  # by the plan's fingerprint
-        self._with_metric: dict[str, Scores] = {}  # likewise; the metric may change between runs
+        self._scores: dict[str, Scores] = {}  # by the plan's fingerprint
         self._latest: Simulator | None = None  # whose rounded weights the next plan may share
 
-    def score(self, plan: Plan) -> Scores:
-        """Score a plan on the batches that a search may see."""
-        if not (few := self._glances.get(plan.fingerprint())):
-            return self._score(plan, self.split.search)
-        rest = sorted(set(self.split.search) - set(few.batches.tolist()))
-        return Scores.joined([few, self._score(plan, rest)]).in_order()
+    def score(self, plan: Plan, batches: Sequence[int] | None = None) -> Scores:
+        """Score a plan on the batches that a search may see, or on at least these of them.
 
-    def glance(self, plan: Plan, batches: Sequence[int]) -> Scores:
-        """Score a plan on a few of those batches, which `score` will not run again."""
-        if (key := plan.fingerprint()) not in self._glances:
-            self._glances[key] = self._score(plan, sorted(batches))
-        return self._glances[key]
+        No batch runs twice for one plan. With a metric, all run at once.
+        """
+        key, is_whole = plan.fingerprint(), batches is None or self.reference.metric
+        known = self._scores.get(key)
+        wanted = set(self.split.search if is_whole else batches or ())
+        missing = sorted(wanted - set(known.batches.tolist() if known else ()))
 
-    def _score(self, plan: Plan, batches: Sequence[int]) -> Scores:
         def measure() -> Scores:
-            return self.reference.score(self.simulator(plan), batches)
+            return self.reference.score(self.simulator(plan), missing)
 
-        if not self.reference.metric:
-            return Scores.from_json(self.remembered(plan, batches, lambda: measure().to_json()))
-        if (key := plan.fingerprint()) not in self._with_metric:
-            self._with_metric[key] = measure()
-        return self._with_metric[key]
+        if missing and self.reference.metric:  # It may have changed since an earlier run.
+            self._scores[key] = measure()
+        elif missing:
+            new = Scores.from_json(self.remembered(plan, missing, lambda: measure().to_json()))
+            self._scores[key] = Scores.joined([known, new]).in_order() if known else new
+        return self._scores[key]
+
+    def known_scores(self, plan: Plan) -> Scores | None:
+        """Return a plan's scores, if it has run on all of those batches."""
+        known = self._scores.get(plan.fingerprint())
+        return known if known and set(known.batches.tolist()) == set(self.split.search) else None
 
     def test(self, plan: Plan) -> Scores:
         """Score a plan for the report: on the test batches, or on the only one that there is."""

@@ -89,10 +89,12 @@ class Measure:
         if array.dtype.kind == "f":
             array = array.astype(np.float64)
             if not (finite := np.isfinite(array)).all():
-                array = np.where(finite, array, 0)
+                array[~finite] = 0
             if reader and reader.ignores_offset:
-                count = np.maximum(finite.sum(reader.axis, keepdims=True), 1)
-                array = finite * (array - array.sum(reader.axis, keepdims=True) / count)
+                count = np.maximum(np.count_nonzero(finite, reader.axis, keepdims=True), 1)
+                np.subtract(
+                    array, array.sum(reader.axis, keepdims=True) / count, array, where=finite
+                )
         return array if part.channels is None else array.take(part.channels, part.axis)
 
     def _by_sample(self, batch: Batch, outputs: Batch) -> list[Batch]:

@@ -14,8 +14,6 @@ from trtregions.qdq.formats import INT8
 
 # A bin is a float's sign, exponent and first three bits: 8 to an octave, from 2^-14 to 2^18.
 _SHIFT, _FIRST, _PER_SIGN = 20, (127 - 14) * 8, 256
-_BITS = np.arange(1 << 12)
-_BIN_OF = np.clip((_BITS & 2047) - _FIRST, 0, _PER_SIGN - 1) + (_BITS >> 11) * _PER_SIGN
 _CENTRES = ((np.arange(_PER_SIGN, dtype=np.uint32) + _FIRST << _SHIFT) + (1 << 19)).view(np.float32)
 _TRIED = 2.0 ** (-np.arange(57) / 8)  # shares of the peak
 LEVELS = INT8.high
@@ -93,6 +91,18 @@ def best_limit(distributions: Iterable[tuple[Distribution, Array | None]]) -> tu
     return float(limits[errors.argmin()]), float(errors.min())
 
 
+def _cells(values: Array) -> Array:
+    """Return each value's place among the counts, for values with their channels on axis 1."""
+    cells = values.view(np.int32) >> _SHIFT
+    signs = cells >> 3
+    signs &= _PER_SIGN
+    cells &= 2047
+    np.clip(cells, _FIRST, _FIRST + _PER_SIGN - 1, out=cells)
+    cells += signs
+    cells += np.arange(values.shape[1], dtype=np.int32)[:, None] * 2 * _PER_SIGN - _FIRST
+    return np.asarray(cells)
+
+
 class Histogram:
     """Counts a tensor's values by channel, in logarithmic bins, from any thread."""
 
@@ -108,9 +118,7 @@ class Histogram:
             return
         after = 1 if axis is None else int(np.prod(values.shape[axis % values.ndim + 1 :]))
         values = values.reshape(-1, count, after)
-        peaks = np.abs(values).max((0, 2))
-        cells = _BIN_OF.take(values.view(np.uint32) >> _SHIFT)
-        cells += np.arange(count)[:, None] * 2 * _PER_SIGN
+        peaks, cells = np.maximum(values.max((0, 2)), -values.min((0, 2))), _cells(values)
         with self._lock:
             if not len(self._peaks):
                 self._counts, self._peaks = np.zeros(count * 2 * _PER_SIGN, np.uint32), peaks
@@ -143,6 +151,6 @@ def measure_distributions(
         if tensor in histograms:
             histograms[tensor].add(values)
 
-    for _ in parallel_map(lambda i: simulator.run(samples[i], watch), batches if axes else ()):
+    for _ in parallel_map(lambda i: simulator.observe(samples[i], watch, axes), batches):
         pass
     return {tensor: histograms.pop(tensor).distribution() for tensor in axes}

@@ -95,17 +95,6 @@ class Scores(NamedTuple):
         task = self.task and Tally(self.task.kind, self.task.counts[order])
         return Scores(self.batches[order], self.by_part[order], self.labels[order], top1, task)
 
-    def scaled_to(self, few: "Scores") -> "Scores":
-        """Estimate another plan's built-in measure from its scores on a few of these batches.
-
-        A sample that one plan finds hard is hard for the next, so all losses change in one ratio.
-        """
-        is_seen, losses = np.isin(self.batches, few.batches), 1 - self.by_part
-        seen, before = 1 - few.in_order().by_part, losses[is_seen].sum(0)
-        scaled = losses * seen.sum(0) / np.maximum(before, 1e-12)
-        scaled[is_seen] = seen
-        return Scores(self.batches, 1 - scaled, self.labels, {})
-
     def to_json(self) -> list[Any]:
         """Return what `from_json` reads. A metric's values are never stored."""
         top1 = {name: shares.tolist() for name, shares in self.top1.items()}

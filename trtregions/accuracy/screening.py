@@ -7,7 +7,7 @@ that then look worst run alone, and what they do not explain goes to the others.
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,9 +19,26 @@ from trtregions.graph.constants import Array
 from trtregions.graph.node import Node
 from trtregions.plan.plan import Plan
 
-_RUNS_PER_BATCH, _LEAST_RUNS, _MOST_RUNS = 4, 128, 512
+_RUNS_PER_BATCH, _LEAST_RUNS, _MOST_RUNS = 3, 96, 384
+_MOST_SINGLES = 192  # With more groups, a run for each would take the square of the model's size.
 _ROUNDS = 3  # of single runs, each with a sixth of all runs
 _LEAST_REST = 0.1  # of a loss that is left for those that did not run alone, since runs are noisy
+
+
+class Stakes(NamedTuple):
+    """What the losses will decide: the groups that lose least for their price stay."""
+
+    prices: Sequence[float]
+    kept_share: float  # of the sum of all losses
+
+    def urgency(self, losses: Array) -> Array:
+        """Return how much a second look at each group could change: most for those near the cut."""
+        losses = np.maximum(losses, 1e-12)
+        rates = losses / self.prices
+        order = np.argsort(rates, kind="stable")
+        last = np.searchsorted(np.cumsum(losses[order]), self.kept_share * losses.sum())
+        ratios = rates / rates[order[min(int(last), len(order) - 1)]]
+        return np.asarray(np.minimum(ratios, 1 / ratios) * self.prices)
 
 
 def screened_losses(
@@ -31,12 +48,14 @@ def screened_losses(
     groups: Sequence[Group],
     batches: Sequence[int],
     watched: Sequence[int],
+    stakes: Stakes,
 ) -> list[Loss]:
     """Return each group's loss: measured where the runs suffice for all, and else partly shared."""
     runs = min(max(_RUNS_PER_BATCH * len(reference.samples), _LEAST_RUNS), _MOST_RUNS)
     measure = functools.partial(losses, exact, plan, reference, watched=watched)
-    if len(groups) <= runs * 3 // 4:
-        return measure(groups, batches, runs=runs)
+    if len(groups) <= _MOST_SINGLES:
+        return measure(groups, batches, runs=runs, urgency=stakes.urgency)
+    runs = _MOST_SINGLES
 
     def figures(own: Sequence[Group], on: Sequence[int] = batches[:1]) -> Array:
         return np.array([loss[1:] for loss in measure(own, on, runs=2 * len(own))]).clip(0)

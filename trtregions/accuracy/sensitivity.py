@@ -1,7 +1,7 @@
 """Measures the loss that each quantizer causes, in a run where it alone rounds."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from trtregions.accuracy.reference import ReferenceOutputs
 from trtregions.accuracy.scores import Scores
 from trtregions.accuracy.simulator import Simulator
 from trtregions.data.spool import Batch
+from trtregions.graph.constants import Array
 from trtregions.plan.float_model import Quantizer
 from trtregions.plan.plan import Plan
 
@@ -55,18 +56,23 @@ def losses(
     batches: Sequence[int],
     watched: Sequence[int],
     runs: int,
+    urgency: Callable[[Array], Array] | None = None,
 ) -> list[Loss]:
     """Return each group's loss, from about so many runs. `exact` is the plan with nothing rounded.
 
-    All groups run on the first few `batches`. Each further batch goes to the worse half of them.
+    All groups run on the first few `batches`, and ever fewer on more: those that harm the task,
+    and then the worst, or the most urgent by a function of all losses.
     """
     shared, plans = max(runs // max(len(groups), 1) - 1, 1), list(map(plan.only, groups))
     found: list[list[_Trial]] = [[] for _ in groups]
     chosen = list(range(len(groups)))
     for turn, index in enumerate(batches[: shared + _CLOSER_LOOKS] if groups else ()):
         if turn >= shared:
-            chosen.sort(key=lambda i: _worst_first(_loss((), found[i], watched)))
-            chosen = chosen[: min(-(-len(chosen) // 2), runs // 4)]
+            figures = np.array([_loss((), own, watched)[1:] for own in found]).T
+            keys = [figures[1], figures[0], figures[2]]
+            if urgency:
+                keys[1] = urgency(np.maximum(figures[0], figures[1])) / list(map(len, found))
+            chosen = np.lexsort(-np.array(keys))[: min(-(-len(chosen) // 2), runs // 3)].tolist()
         trials = _trials(exact, reference, [plans[i] for i in chosen], index, bool(watched))
         for place, trial in trials:
             found[chosen[place]].append(trial)

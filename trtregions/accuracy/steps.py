@@ -109,7 +109,7 @@ class StepMaker:
             return group.dequantize(quantizer.group.quantize(values))
         if self._rounds_floats:
             float_type = quantizer.float_type if quantizer else plan.float_type(edge)
-            values = in_type(values, float_type).astype(np.float32, copy=False)
+            values = rounded_to("fp32", in_type(values, float_type))
         return self._rounding(quantizer)(values) if quantizer else values
 
     def _conversion(self, edge: Edge, is_narrowed: bool) -> Convert | None:
@@ -121,8 +121,8 @@ class StepMaker:
         stages: list[Convert] = []
         if first in dtypes.HALF and plan.dtype(tensor) == "fp32":
             stages.append(lambda values: rounded_to(first, values))
-        if factors is not None:
-            typed = rounded_to(first, factors)
+        if factors:
+            typed = rounded_to(first, factors[0])
             stages.append(lambda values: rounded_to(first, values * typed))
         if quantizer:
             stages.append(self._rounding(quantizer))

@@ -82,7 +82,7 @@ def _rounded(plan: Plan, weight: _Weight, hessian: Array) -> Quantizer:
     else:
         assert group.scale is not None
         scales = group.scale.reshape(1, -1)
-    if (factors := plan.smoothing.get(Edge.of(weight.layers[0], 0))) is not None:
+    for factors in plan.smoothing.get(Edge.of(weight.layers[0], 0), ()):
         hessian = hessian * np.outer(factors, factors)
     if not np.isfinite(hessian).all():
         hessian = np.zeros_like(hessian)  # That leaves the nearest codes.

@@ -117,10 +117,11 @@ def smooth(
         for ports, by in ((group.makers, inverse), (group.readers, factors.astype(np.float32))):
             for port, axis in ports:
                 edge = Edge.of(*port)
-                smoothing[edge] = by.reshape(-1, *[1] * (-1 - axis)) * smoothing.get(edge, 1)
+                smoothing[edge] = *smoothing.get(edge, ()), by.reshape(-1, *[1] * (-1 - axis))
+        shared = (inverse,)  # Edges with the same factors share one Mul.
         for each in quantizers:
             distributions[each] = seen[each].divided(factors)
-            smoothing |= dict.fromkeys(() if group.makers else plan.edges[each], inverse)
+            smoothing |= dict.fromkeys(() if group.makers else plan.edges[each], shared)
         plan = plan.with_smoothing(smoothing)
         layers += [port.port[0] for port in group.readers]
     return plan, distributions, layers

@@ -1,6 +1,5 @@
 """Keeps batches on disk, so that memory does not grow with the samples."""
 
-import hashlib
 import math
 import tempfile
 import threading
@@ -9,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from trtregions.errors import InputError
 from trtregions.graph.constants import Array
@@ -56,7 +56,7 @@ class Spool:
 
     def digest(self) -> str:
         """Return a hash of all the stored numbers."""
-        found = hashlib.sha256(repr(self._entries).encode())
+        found = xxhash.xxh3_128(repr(self._entries).encode())
         with self._lock:
             self._file.seek(0)
             while piece := self._file.read(1 << 24):

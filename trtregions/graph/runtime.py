@@ -14,12 +14,14 @@ import onnx
 from trtregions.errors import InputError
 from trtregions.files.inputs import PathLike
 from trtregions.graph import cuda, dtypes, ops
+from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
-from trtregions.graph.single_node import Operand, node_as_model
+from trtregions.graph.single_node import Operand, cast_model, node_as_model
 
 _libraries: ContextVar[tuple[str, ...]] = ContextVar("libraries", default=())
 _uses_cuda = ContextVar("uses_cuda", default=False)
+_FP32_AND_FP16, _FEW_VALUES = {np.dtype(np.float32), np.dtype(np.float16)}, 1 << 12
 _LACKS_OPERATOR = re.compile(
     "not a registered function|No Op registered|not find an implementation"
 )
@@ -55,6 +57,14 @@ def on_cuda(is_wanted: bool) -> Iterator[None]:
         yield
     finally:
         _uses_cuda.reset(token)
+
+
+def converted(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Return `values` in another type. NumPy takes twenty times as long between FP32 and FP16."""
+    if values.size < _FEW_VALUES or {values.dtype, dtype} != _FP32_AND_FP16:
+        return values.astype(dtype, copy=False)
+    session = _session(cast_model(values.dtype, dtype), ())
+    return np.asarray(session.run(None, {"x": values})[0])
 
 
 def is_plugin(graph: Graph, node: Node) -> bool:

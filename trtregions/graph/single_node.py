@@ -1,5 +1,6 @@
 """Makes one node a model of its own, so that a runtime can show every tensor of a graph."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -56,6 +57,15 @@ def node_as_model(
     domains = {"", "ai.onnx", *(n.domain for n in (proto, *constants.inner_nodes(proto)))}
     model.opset_import.extend(o for o in graph.proto.opset_import if o.domain in domains)
     return model.SerializeToString(), names
+
+
+@functools.cache
+def cast_model(given: np.dtype[np.generic], wanted: np.dtype[np.generic]) -> bytes:
+    """Return a model that casts its input, x."""
+    node = helper.make_node("Cast", ["x"], ["y"], to=helper.np_dtype_to_tensor_dtype(wanted))
+    x, y = (_declared(name, Operand(t, 0), False) for name, t in (("x", given), ("y", wanted)))
+    graph, opsets = helper.make_graph([node], "n", [x], [y]), [helper.make_opsetid("", 19)]
+    return ModelProto(ir_version=_IR_VERSION, graph=graph, opset_import=opsets).SerializeToString()
 
 
 def _declared(name: str, operand: Operand, has_rank: bool) -> onnx.ValueInfoProto:

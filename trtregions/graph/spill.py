@@ -4,12 +4,13 @@ An ONNX file also holds 2 GB at most.
 """
 
 import contextlib
-import hashlib
 import os
 import tempfile
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
+
+import xxhash
 
 from trtregions.errors import InputError
 from trtregions.files.cleanup import cleaning
@@ -54,7 +55,7 @@ def spill(data: bytes) -> str:
 
     Equal weights get equal file names and times, so builds stay cached.
     """
-    folder, name = _folder.get(), hashlib.sha256(data).hexdigest()[:32] + _SUFFIX
+    folder, name = _folder.get(), xxhash.xxh3_128_hexdigest(data) + _SUFFIX
     assert folder
     if not (folder / name).exists():
         write_file(folder / name, data)

@@ -10,7 +10,7 @@ import numpy as np
 
 from trtregions.graph.constants import Array
 from trtregions.plan.float_model import Edge, Quantizer
-from trtregions.plan.plan import BiasCorrection, Plan
+from trtregions.plan.plan import BiasCorrection, Factors, Plan
 from trtregions.qdq.formats import BY_DTYPE
 from trtregions.qdq.scales import ScaleGroup
 
@@ -33,6 +33,7 @@ class _Table(Generic[_T]):
 def difference(before: Plan, after: Plan) -> dict[str, Any]:
     """Return what `with_difference` needs. New quantizers are symmetric, and have no blocks."""
     arrays = _Table(_as_text)
+    factors = _Table[Factors](lambda own: list(map(arrays.number, own)))
     groups = _Table[ScaleGroup](lambda g: [g.format.dtype, arrays.number(g.scale), g.axis])
     quantizers = _Table[Quantizer](
         lambda q: [q.tensor, groups.number(q.group), q.float_type, q.site]
@@ -44,12 +45,13 @@ def difference(before: Plan, after: Plan) -> dict[str, Any]:
     ]
     return {
         "edges": edges,
-        "smoothing": [[*edge, arrays.number(own)] for edge, own in after.smoothing.items()],
+        "smoothing": [[*edge, factors.number(own)] for edge, own in after.smoothing.items()],
         "corrections": [
             [layer, *edge, arrays.number(shift)]
             for layer, (edge, shift) in after.bias_corrections.items()
         ],
         "quantizers": quantizers.rows,
+        "factors": factors.rows,
         "groups": groups.rows,
         "arrays": arrays.rows,
     }
@@ -58,11 +60,12 @@ def difference(before: Plan, after: Plan) -> dict[str, Any]:
 def with_difference(before: Plan, stored: dict[str, Any]) -> Plan:
     """Return the plan that `difference` was given as `after`."""
     arrays = dict(enumerate(np.load(io.BytesIO(base64.b64decode(t))) for t in stored["arrays"]))
+    factors = [tuple(arrays[i] for i in own) for own in stored["factors"]]
     groups = [ScaleGroup(BY_DTYPE[kind], arrays.get(i), axis) for kind, i, axis in stored["groups"]]
     made = dict(enumerate(Quantizer(t, groups[i], *rest) for t, i, *rest in stored["quantizers"]))
     return replace(
         before.assign({Edge(node, position): made.get(i) for node, position, i in stored["edges"]}),
-        smoothing={Edge(node, position): arrays[i] for node, position, i in stored["smoothing"]},
+        smoothing={Edge(node, position): factors[i] for node, position, i in stored["smoothing"]},
         bias_corrections={
             layer: BiasCorrection(Edge(node, position), arrays[i])
             for layer, node, position, i in stored["corrections"]

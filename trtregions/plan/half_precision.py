@@ -16,6 +16,7 @@ from trtregions.graph.dtypes import FP16_MAX
 from trtregions.graph.editor import Editor
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
+from trtregions.graph.runtime import converted
 from trtregions.graph.subgraphs import own_inputs
 from trtregions.graph.walks import origin, parameter
 from trtregions.plan.float_model import Edge, Quantizer
@@ -42,10 +43,10 @@ def with_halves(plan: Plan, fp32_reasons: Mapping[str, Reason], half: str = "fp1
 
 def in_type(values: Array, float_type: str) -> Array:
     """Convert a constant to a float type. A finite value stays finite."""
-    if float_type in dtypes.HALF:
-        most = dtypes.LARGEST[float_type]
+    most = dtypes.LARGEST[float_type] if float_type in dtypes.HALF else None
+    if most and not -most <= values.min(initial=0) <= values.max(initial=0) <= most:
         values = np.where(np.isinf(values), values, values.clip(-most, most))
-    return np.asarray(values).astype(numpy_type(float_type), copy=False)
+    return converted(np.asarray(values), numpy_type(float_type))
 
 
 def scale_in_fp16(scale: Array) -> Array:

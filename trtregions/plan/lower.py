@@ -271,7 +271,7 @@ class _Lowering:
         factors, editor = self._plan.smoothing[edge], self._editor
         key = tensor, id(factors)
         if key not in self._values:
-            typed = in_type(np.asarray(factors), float_type_of(self._plan.graph, tensor))
+            typed = in_type(factors[0], float_type_of(self._plan.graph, tensor))
             constant = editor.constant(f"{tensor}_smoothing", typed)
             self._values[key] = editor.node("Mul", tensor, [tensor, constant])
             if edge.node not in self._plan.float_types:

@@ -19,6 +19,9 @@ from trtregions.plan.constants import constant_value, stored_value
 from trtregions.plan.float_model import Edge, FloatModel, Quantizer
 from trtregions.qdq.scales import ScaleGroup, float_type_of
 
+# An activation has one vector. A weight may have one for its inputs and one for its outputs.
+Factors = tuple[Array, ...]
+
 
 class BiasCorrection(NamedTuple):
     """What is added to a layer's bias to undo the mean error of its rounding."""
@@ -43,7 +46,7 @@ class Plan:
 
     model: FloatModel
     quantizers: Mapping[Edge, Quantizer] = field(default_factory=dict)
-    smoothing: Mapping[Edge, Array] = field(default_factory=dict)  # factors, ahead of rounding
+    smoothing: Mapping[Edge, Factors] = field(default_factory=dict)  # ahead of rounding
     bias_corrections: Mapping[str, BiasCorrection] = field(default_factory=dict)  # by layer
     weights: Mapping[str, Array] = field(default_factory=dict)  # originals of stored weights
     float_types: Mapping[str, str] = field(default_factory=dict)  # of FP32 nodes that are narrowed
@@ -104,7 +107,7 @@ class Plan:
             changes |= dict.fromkeys(self.edges[old], in_group(old, group))
         return self.assign(changes)
 
-    def with_smoothing(self, smoothing: Mapping[Edge, Array]) -> Plan:
+    def with_smoothing(self, smoothing: Mapping[Edge, Factors]) -> Plan:
         plan = replace(self, smoothing=smoothing)
         vars(plan)["edges"] = self.edges  # Sorting them for each smoothed layer would be quadratic.
         return plan
@@ -157,8 +160,8 @@ class Plan:
     def adjusted(self, edge: Edge, values: Array | None) -> Array:
         """Return an edge's constant, smoothed and corrected. `values` is None for a new bias."""
         values = np.zeros((), np.float32) if values is None else values
-        if edge in self.smoothing:
-            values = values * self.smoothing[edge]
+        for factors in self.smoothing.get(edge, ()):
+            values = values * factors
         return values + self.shifts[edge] if edge in self.shifts else values
 
     # Walks
@@ -205,9 +208,8 @@ class Plan:
 
         for each, edges in self.edges.items():
             add(edges, each.float_type, each.is_stored, each.codes, *vars(each.group).values())
-        for arrays in (self.smoothing, self.shifts):
-            for edge in sorted(arrays):
-                add(edge, arrays[edge])
+        for edge in sorted({*self.smoothing, *self.shifts}):
+            add(edge, *self.smoothing.get(edge, ()), self.shifts.get(edge))
         add(sorted(self.weights), sorted(self.float_types.items()))
         return digest.hexdigest()
 

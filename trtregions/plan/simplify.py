@@ -17,6 +17,7 @@ from trtregions.errors import InputError
 from trtregions.graph import constants, ops
 from trtregions.graph.load import derived_graph, without_functions
 from trtregions.graph.model import Graph
+from trtregions.plan.batch_norms import make_norms_foldable
 
 _PAD_RULES = (rules.normalize_pad_format_conv_rule, rules.fuse_pad_into_conv_rule)
 _FIRST_OPSET_WITH_PAD_INPUTS = 11  # which those rules expect
@@ -29,7 +30,7 @@ _RULES = (
     rules.no_op_cast_rule,
 )
 _PLUGIN_DOMAIN = "trtregions.plugins"
-_FOLDED_AWAY = ops.COPIES | ops.VIEW | {"BatchNormalization", "Add"}
+_FOLDED_AWAY = ops.COPIES | ops.VIEW | {"BatchNormalization", "Add", "Mul"}
 
 
 def simplified(graph: Graph, opset: int, fold: bool = True) -> Graph:
@@ -143,8 +144,7 @@ def _fold(model: ir.Model) -> None:
         passes.RemoveUnusedNodesPass()(model)
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     for graph in model.graphs():
-        _move_biases_into_norms(graph)
-        _unshare_weights(graph)
+        make_norms_foldable(graph)
     has_pad_inputs = model.opset_imports.get("", 0) >= _FIRST_OPSET_WITH_PAD_INPUTS
     rewriter.rewrite(model, [*(_PAD_RULES if has_pad_inputs else ()), *_RULES])
     passes.IdentityEliminationPass()(model)
@@ -169,52 +169,6 @@ def _makes_sizes(node: ir.Node) -> bool | None:
         if node.op_type == "ConstantOfShape" and node.outputs[0].dtype == ir.DataType.INT64
         else None
     )
-
-
-def _move_biases_into_norms(graph: ir.Graph) -> None:
-    """Take out the Add of a bias between a layer and its BatchNormalization, as Paddle has one."""
-    for norm in (node for node in graph if node.op_type == "BatchNormalization"):
-        shifted, mean = norm.inputs[0], norm.inputs[3]
-        add = shifted.producer() if shifted else None
-        if not (add and shifted and mean and add.op_type == "Add" and len(shifted.uses()) == 1):
-            continue
-        for data, bias in (add.inputs, add.inputs[::-1]):
-            layer = data.producer() if data else None
-            if not (layer and bias and layer.op_type in ops.CONV) or shifted.is_graph_output():
-                continue
-            weight = layer.inputs[1]
-            if (
-                bias.const_value is None
-                or mean.const_value is None
-                or not (weight and weight.shape)
-            ):
-                continue
-            values, means = bias.const_value.numpy(), mean.const_value.numpy()
-            by_channel = (len(means), *[1] * (len(weight.shape) - 2))
-            if values.size == 1 or values.shape in (by_channel, (1, *by_channel)):
-                name = f"{mean.name}_less_{bias.name}"
-                moved = ir.tensor((means - values.ravel()).astype(means.dtype), name=name)
-                own = ir.Value(name=name, type=mean.type, shape=mean.shape, const_value=moved)
-                graph.register_initializer(own)
-                norm.replace_input_with(0, data)
-                norm.replace_input_with(3, own)
-                graph.remove(add, safe=True)
-                break
-
-
-def _unshare_weights(graph: ir.Graph) -> None:
-    """Copy a weight that several layers share, if each has a BatchNormalization to fold."""
-    for norm in graph:
-        source = norm.inputs[0] if norm.op_type == "BatchNormalization" else None
-        if not source or not (layer := source.producer()) or layer.op_type not in ops.CONV_MATMUL:
-            continue
-        for position, value in enumerate(layer.inputs):
-            if position and value and value.is_initializer() and len(value.uses()) > 1:
-                name = f"{value.name}_for_{norm.name}"
-                copy = ir.tensor(np.asarray(value.const_value), name=name)
-                own = ir.Value(name=name, type=value.type, shape=value.shape, const_value=copy)
-                graph.register_initializer(own)
-                layer.replace_input_with(position, own)
 
 
 def _exported(model: ir.Model, external: dict[ir.LazyTensor, TensorProto]) -> ModelProto:

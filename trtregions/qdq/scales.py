@@ -13,6 +13,7 @@ from trtregions.graph import dtypes, ops
 from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
+from trtregions.graph.runtime import converted
 from trtregions.qdq.formats import BY_DTYPE, Format
 from trtregions.qdq.pairs import format_of
 
@@ -80,7 +81,10 @@ class ScaleGroup:
     def round_trip(self, values: Array) -> Array:
         """Return `values` as a Q and its DQ leave them."""
         group = self.for_blocks_of(values) if self.is_dynamic else self
-        return group.dequantize(group.quantize(values))
+        codes = group.quantize(values)
+        if group.zero_point is not None:
+            return group.dequantize(codes)
+        return np.asarray(np.multiply(codes, group._spread(group.scale, codes), out=codes))
 
     def for_blocks_of(self, values: Array) -> ScaleGroup:
         """Return the static group that a dynamic one works with on these values."""
@@ -132,8 +136,7 @@ def numpy_type(dtype: str) -> np.dtype[Any]:
 
 def rounded_to(float_type: str, values: Array) -> Array:
     """Return `values` in FP32, with only the precision of `float_type`."""
-    narrow = np.asarray(values).astype(numpy_type(float_type), copy=False)
-    return narrow.astype(np.float32, copy=False)
+    return converted(converted(np.asarray(values), numpy_type(float_type)), numpy_type("fp32"))
 
 
 def float_type_of(graph: Graph, tensor: str) -> str:

@@ -7,13 +7,15 @@ import numpy as np
 
 from trtregions.graph.constants import Array
 
-_INTERPOLATIONS = 4  # after which every other trial bisects, in case the losses mislead
+_INTERPOLATIONS = 2  # after which every other trial bisects, in case the losses mislead
+_NEGLIGIBLE = 0.04  # of what the items beyond the bracket are worth
 
 
 class Bracket(NamedTuple):
     """A count that leaves a gap, and a higher one that does not."""
 
     removed: Array  # the loss that each count is expected to remove
+    price: Array  # what each count gives up
     low: int
     low_gap: float
     high: int
@@ -26,16 +28,21 @@ class Bracket(NamedTuple):
         return self._replace(low=count, low_gap=gap)
 
     def closed(self, gap_at: Callable[[int], float]) -> "Bracket":
-        """Return the bracket once its counts are neighbours."""
+        """Return the bracket once no count inside it could keep noticeably more."""
         bracket, turn = self, 0
-        while bracket.high - bracket.low > 1:
-            is_bisecting = turn >= _INTERPOLATIONS and not turn % 2
-            count = (bracket.low + bracket.high) // 2 if is_bisecting else bracket._interpolated()
+        while bracket._is_open():
+            count = bracket._next(is_bisecting=turn >= _INTERPOLATIONS and not turn % 2)
             bracket, turn = bracket.with_gap(count, gap_at(count)), turn + 1
         return bracket
 
-    def _interpolated(self) -> int:
-        removed, low, low_gap, high, high_gap = self
-        share = low_gap / max(low_gap - high_gap, low_gap)
-        guess = np.searchsorted(removed, removed[low] + (removed[high] - removed[low]) * share)
+    def _is_open(self) -> bool:
+        _, price, low, _, high, _ = self
+        kept = price[-1] - price[high]
+        return high - low > 1 and bool(price[high] - price[low + 1] > _NEGLIGIBLE * kept)
+
+    def _next(self, is_bisecting: bool) -> int:
+        removed, price, low, low_gap, high, high_gap = self
+        share = 0.5 if is_bisecting else low_gap / max(low_gap - high_gap, low_gap)
+        along = price if is_bisecting else removed
+        guess = np.searchsorted(along, along[low] + (along[high] - along[low]) * share)
         return min(max(int(guess), low + 1), high - 1)

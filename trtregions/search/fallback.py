@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.scores import MEASURED, Scores
-from trtregions.accuracy.sensitivity import telling_batches
+from trtregions.accuracy.scores import Scores
 from trtregions.errors import AccuracyError
 from trtregions.plan.plan import Plan, Reason
 from trtregions.search.bracket import Bracket
@@ -19,10 +18,10 @@ from trtregions.search.context import Context
 from trtregions.search.floor import Floor
 from trtregions.search.history import FallbackTrial
 from trtregions.search.tracker import Stage
+from trtregions.search.trials import Trials
 from trtregions.search.units import Unit, ranked, units_of, with_their_attention
 
-_MOST_SECOND_CHANCES, _MOST_GUIDED_TRIALS = 4, 4
-_FEWEST_BATCHES, _SHARE_OF_BATCHES = 4, 8  # An estimate takes one in so many.
+_MOST_SECOND_CHANCES = 4
 _NO_RANGE = Reason("no-range", "The data gives their input no range, since it is always 0.")
 _UNREACHED = Reason("no-range", "They lie in a branch that the data never takes.")
 
@@ -101,97 +100,75 @@ class _FallbackSearch:
     ) -> None:
         self._start, self._units, self._evaluator, self._wider = start, units, evaluator, wider
         self._floor, self._say, self._pruner = floor, context.say, context.pruner
-        self._seen = [(start.widened, start.scores.accuracy)]
-        self._few = _few_batches(start.scores)
+        self._trials = Trials(evaluator, floor, start.scores)
+        self._tried = [(start.plan, start.widened)]
 
     def run(self) -> Fallback:
         """Return the best choice. It has every unit widened, if nothing less meets the floor."""
         best = self._pruned(self._shortest_prefix())
         kept_ms = _saved_ms(best.widened)
-        trials = [
-            FallbackTrial(sum(len(u.nodes) for u in units), accuracy, _saved_ms(units) - kept_ms)
-            for units, accuracy in self._seen
-        ]
-        return best._replace(trials=trials)
+        trials = {
+            FallbackTrial(_count(units), scores.accuracy, _saved_ms(units) - kept_ms)
+            for plan, units in self._tried
+            if (scores := self._evaluator.known_scores(plan))
+        }
+        return best._replace(trials=sorted(trials))
 
     def _shortest_prefix(self) -> Fallback:
-        """Find the fewest of the first units that meet the floor.
-
-        Estimates from a few batches say where to look, and only a run on all of them decides.
-        """
+        """Find the fewest of the first units that meet the floor on all batches."""
         units, floor = self._units, self._floor
         removed = np.cumsum([0.0, *(max(unit.loss, 1e-12) for unit in units)])
-        bracket = Bracket(removed, 0, floor.gap(self._start.scores), len(units), floor.least_gap)
-        tried, latest = {0: self._start}, self._start.scores
+        price = np.cumsum([0.0, *(unit.price for unit in units)])
+        gap = floor.gap(self._start.scores)
+        bracket = Bracket(removed, price, 0, gap, len(units), floor.least_gap)
 
-        def measured(count: int) -> float:
-            tried[count] = self._try(units[:count])
-            if (gap := floor.gap(tried[count].scores)) > 0 and self._pruner:
-                # Whatever meets the floor will have more in float than this.
-                self._pruner.require_gain(tried[count].plan)
+        def gap_at(count: int) -> float:
+            plan, _ = self._widened(units[:count])
+            if (gap := self._trials.gap(plan)) > 0 and self._pruner:
+                self._pruner.require_gain(plan)  # What meets the floor has more in float.
             return gap
 
-        def estimated(count: int) -> float:
-            return self._estimated_gap(units[:count], latest)
-
-        for _ in range(_MOST_GUIDED_TRIALS if self._few else 0):
-            count = bracket.closed(estimated).high
-            if count in tried:
-                return tried[count]
-            bracket, latest = bracket.with_gap(count, measured(count)), tried[count].scores
-            if floor.gap(latest) > 0 >= floor.gap(latest._replace(task=None)):
-                break  # The task is what falls short, and a few batches say little of that.
-        count = bracket.closed(measured).high
-        return tried.get(count) or self._try(units)
+        while True:
+            count = bracket.closed(gap_at).high
+            best = self._confirmed(units[:count])
+            if (gap := floor.gap(best.scores)) <= 0 or count == len(units):
+                return best
+            bracket = bracket.with_gap(count, gap)
 
     def _pruned(self, best: Fallback) -> Fallback:
         """Quantize some units again, since a late, large gain can make an earlier one needless."""
-        chances, gap, steps = _MOST_SECOND_CHANCES, self._floor.gap(best.scores), [best.widened]
+        chances = _MOST_SECOND_CHANCES
         for unit in sorted(best.widened, key=lambda unit: -unit.saved_ms):
-            rest = [other for other in steps[-1] if other is not unit]
-            if not chances or unit.loss > -2 * gap or not rest:
-                continue
-            if len(with_their_attention(self._units, rest)) == len(rest):
+            rest = [other for other in best.widened if other is not unit]
+            fits = unit.loss <= -2 * self._floor.gap(best.scores)
+            is_free = len(with_their_attention(self._units, rest)) == len(rest)
+            if chances and fits and rest and is_free:
                 chances -= 1
-                if (new := self._estimated_gap(rest, best.scores)) <= 0:
-                    gap = new
-                    steps.append(rest)
-        while count := len(steps) - 1:
-            if self._floor.gap((trial := self._try(steps[count])).scores) <= 0:
-                return trial
-            del steps[count // 2 + 1 :]
+                if self._trials.gap(self._widened(rest)[0]) <= 0:
+                    trial = self._confirmed(rest)
+                    best = trial if self._floor.gap(trial.scores) <= 0 else best
         return best
 
-    def _estimated_gap(self, units: Sequence[Unit], like: Scores) -> float:
-        """Return the gap with these units widened: from a few batches, where those can tell."""
-        plan, _ = self._widened(units)
-        if not self._few:
-            return self._floor.gap(self._evaluator.score(plan))
-        return self._floor.gap(like.scaled_to(self._evaluator.glance(plan, self._few)))
-
-    def _try(self, units: Sequence[Unit]) -> Fallback:
+    def _confirmed(self, units: Sequence[Unit]) -> Fallback:
         plan, widened = self._widened(units)
-        scores = self._evaluator.score(plan)
-        self._seen.append((widened, scores.accuracy))
+        scores = self._trials.scores(plan)
         if self._floor.gap(scores) <= 0:
             self._say.reached(scores.accuracy)
         return Fallback(plan, scores, widened)
 
     def _widened(self, units: Sequence[Unit]) -> tuple[Plan, list[Unit]]:
         widened, wider = with_their_attention(self._units, units), self._wider
-        count = sum(len(unit.nodes) for unit in widened)
-        self._say(f"trying {count} operators in {'8 bits' if wider else 'float'}", Stage.FALLBACK)
+        step = f"trying {_count(widened)} operators in {'8 bits' if wider else 'float'}"
+        self._say(step, Stage.FALLBACK)
         reasons = {n.key: Reason("accuracy", unit.reason) for unit in widened for n in unit.nodes}
         plan = self._start.plan.without(each for unit in widened for each in unit.quantizers)
-        return plan.borrow(wider, reasons) if wider else plan.explain(reasons), widened
+        plan = plan.borrow(wider, reasons) if wider else plan.explain(reasons)
+        self._tried.append((plan, widened))
+        return plan, widened
 
 
-def _few_batches(scores: Scores) -> list[int]:
-    """Return the batches to estimate from. A metric or a count of labels needs them all."""
-    count = len(set(scores.batches.tolist()))
-    few = max(count // _SHARE_OF_BATCHES, _FEWEST_BATCHES)
-    is_smooth = not scores.metric and (scores.labels <= MEASURED).all()
-    return telling_batches(scores)[:few] if is_smooth and count >= 2 * few else []
+def _count(units: Sequence[Unit]) -> int:
+    return sum(len(unit.nodes) for unit in units)
 
 
 def _saved_ms(units: Sequence[Unit]) -> float:

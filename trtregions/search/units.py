@@ -39,6 +39,11 @@ class Unit:
         return min(dtypes.bits(each.group.format.dtype) for each in self.quantizers)
 
     @property
+    def price(self) -> float:
+        """What it costs to give the unit up: the time that it saves, and never nothing."""
+        return max(self.saved_ms, _LEAST_MS)
+
+    @property
     def reason(self) -> str:
         more = f", together with {len(self.nodes) - 1} more" if self.nodes[1:] else ""
         cost = self.task_cost or f"{self.loss:.2g} of accuracy"
@@ -78,7 +83,7 @@ def ranked(
         loss = max(found.loss, found.distortion, weight * found.task_loss)
         cost = f"{found.task_loss:.2g} of {demands[0].name}" if found.task_loss else None
         rated.append(replace(unit, loss=loss, task_cost=cost, saved_ms=saved_ms or 0.0))
-    return sorted(rated, key=lambda unit: -unit.loss / max(unit.saved_ms, _LEAST_MS))
+    return sorted(rated, key=lambda unit: -unit.loss / unit.price)
 
 
 def units_of(plan: Plan, protected: Container[str]) -> list[Unit]:

@@ -1,0 +1,53 @@
+"""Tells whether a plan meets the floor from as few batches as it takes.
+
+A sample that one plan finds hard is hard for the next. So the losses on a few batches, against
+those of a plan that ran on all, say what the others would lose, and their scatter says how surely.
+"""
+
+import numpy as np
+
+from trtregions.accuracy.evaluator import Evaluator
+from trtregions.accuracy.scores import MEASURED, Scores
+from trtregions.accuracy.sensitivity import telling_batches
+from trtregions.plan.plan import Plan
+from trtregions.search.floor import Floor
+
+_FIRST_LOOK = 4  # batches; each further look doubles them
+_STANDARD_ERRORS = 2.0
+
+
+class Trials:
+    """Runs plans that resemble the one whose scores are `like`."""
+
+    def __init__(self, evaluator: Evaluator, floor: Floor, like: Scores) -> None:
+        self._evaluator, self._floor, self._like = evaluator, floor, like
+
+    def scores(self, plan: Plan) -> Scores:
+        """Score a plan on all batches. Later plans are compared with this one."""
+        self._like = self._evaluator.score(plan)
+        return self._like
+
+    def gap(self, plan: Plan) -> float:
+        """Return a plan's gap, as an estimate where a few batches leave no doubt of its sign."""
+        like, floor, count = self._like, self._floor, _FIRST_LOOK
+        every = list(dict.fromkeys([*telling_batches(like), *like.batches.tolist()]))
+        # A few batches say little of a metric or of a count, such as the task's figure.
+        is_smooth = not like.metric and (like.labels <= MEASURED).all()
+        while is_smooth and 2 * count <= len(every):
+            few = self._evaluator.score(plan, every[:count])
+            best, likely, worst = (floor.gap(_extrapolated(few, like, side)) for side in (-1, 0, 1))
+            if best > 0 or (worst <= 0 and not floor.open_task_demands(like)):
+                return likely
+            count *= 2
+        return floor.gap(self.scores(plan))
+
+
+def _extrapolated(few: Scores, like: Scores, side: int) -> Scores:
+    """Return `few` with estimates for the other batches: the likely ones, or those at one end."""
+    is_seen, before, seen = np.isin(like.batches, few.batches), 1 - like.by_part, 1 - few.by_part
+    total = np.maximum(before[is_seen].sum(0), 1e-12)
+    ratio = seen.sum(0) / total
+    error = (seen - ratio * before[is_seen]).std(0, ddof=1) * np.sqrt(len(seen)) / total
+    losses = before * np.maximum(ratio + side * _STANDARD_ERRORS * error, 0)
+    losses[is_seen] = seen
+    return Scores(like.batches, 1 - losses, like.labels, {})
