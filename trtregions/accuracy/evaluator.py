@@ -12,7 +12,7 @@ from trtregions.accuracy.plausibility import require_plausible
 from trtregions.accuracy.ranges import Distribution, measure_distributions
 from trtregions.accuracy.reference import ReferenceOutputs
 from trtregions.accuracy.scores import MetricValues, Scores
-from trtregions.accuracy.screening import screened_losses
+from trtregions.accuracy.screening import Stakes, screened_losses
 from trtregions.accuracy.simulator import Simulator
 from trtregions.data.samples import Samples
 from trtregions.data.split import Split
@@ -129,18 +129,19 @@ class Evaluator:
         groups: Sequence[Sequence[Quantizer]],
         scores: Scores,
         watched: Sequence[int] = (),
+        stakes: Stakes | None = None,
     ) -> list[sensitivity.Loss]:
         """Estimate what each group of quantizers loses alone. `scores` are those of `plan`."""
         batches = sensitivity.telling_batches(scores, watched, worst_first=True)
 
         def measure() -> list[Any]:
             found = screened_losses(
-                self.exact(plan), plan, self.reference, groups, batches, watched
+                self.exact(plan), plan, self.reference, groups, batches, watched, stakes
             )
             return [loss[1:] for loss in found]
 
         edges = [[plan.edges[quantizer] for quantizer in group] for group in groups]
-        question = batches, edges, watched
+        question = batches, edges, watched, stakes
         values = measure() if self.reference.metric else self.remembered(plan, question, measure)
         return [sensitivity.Loss(group, *own) for group, own in zip(groups, values, strict=True)]
 

@@ -21,7 +21,7 @@ from trtregions.plan.plan import Plan
 
 _RUNS_PER_BATCH, _LEAST_RUNS, _MOST_RUNS = 3, 96, 384
 _MOST_SINGLES = 192  # With more groups, a run for each would take the square of the model's size.
-_ROUNDS = 3  # of single runs, each with a sixth of all runs
+_ROUNDS = 3  # of single runs, each for the worst of those that are left
 _LEAST_REST = 0.1  # of a loss that is left for those that did not run alone, since runs are noisy
 
 
@@ -48,19 +48,18 @@ def screened_losses(
     groups: Sequence[Group],
     batches: Sequence[int],
     watched: Sequence[int],
-    stakes: Stakes,
+    stakes: Stakes | None,
 ) -> list[Loss]:
     """Return each group's loss: measured where the runs suffice for all, and else partly shared."""
-    runs = min(max(_RUNS_PER_BATCH * len(reference.samples), _LEAST_RUNS), _MOST_RUNS)
     measure = functools.partial(losses, exact, plan, reference, watched=watched)
     if len(groups) <= _MOST_SINGLES:
-        return measure(groups, batches, runs=runs, urgency=stakes.urgency)
-    runs = _MOST_SINGLES
+        runs = min(max(_RUNS_PER_BATCH * len(reference.samples), _LEAST_RUNS), _MOST_RUNS)
+        return measure(groups, batches, runs=runs, urgency=stakes.urgency if stakes else None)
 
     def figures(own: Sequence[Group], on: Sequence[int] = batches[:1]) -> Array:
         return np.array([loss[1:] for loss in measure(own, on, runs=2 * len(own))]).clip(0)
 
-    blocks = np.array_split(np.arange(len(groups)), runs // 4)
+    blocks = np.array_split(np.arange(len(groups)), _MOST_SINGLES // 4)
     totals = figures([[each for i in block for each in groups[i]] for block in blocks])
     errors = _local_errors(exact, plan, groups, reference.samples[batches[0]])
     found, is_known = np.zeros((len(groups), totals.shape[1])), np.zeros(len(groups), bool)
@@ -73,10 +72,10 @@ def screened_losses(
             found[unknown] = np.maximum(even, _LEAST_REST * np.outer(share, total))
         worst = np.lexsort(-found.T[[1, 0, 2]])
         if turn < _ROUNDS:
-            due = worst[~is_known[worst]][: runs // (2 * _ROUNDS)]
+            due = worst[~is_known[worst]][: _MOST_SINGLES // (2 * _ROUNDS)]
             found[due], is_known[due] = figures([groups[i] for i in due]), True
     if others := batches[1:]:
-        due = worst[: runs // 8]
+        due = worst[: _MOST_SINGLES // 8]
         found[due] = (found[due] + figures([groups[i] for i in due], others)) / 2
     return [Loss(group, *own) for group, own in zip(groups, found.tolist(), strict=True)]
 

@@ -50,7 +50,10 @@ def compensate(plan: Plan, quantizers: Iterable[Quantizer], evaluator: Evaluator
                 if ahead and ahead.group.is_dynamic:
                     activations[ahead] = _dynamic_group(ahead.group, moments[source])
         moments.clear()
-    return plan.regroup(activations).assign(changes)
+    # The compensation takes out the mean error too.
+    layers = {edge.node for edge in changes}
+    corrections = {key: own for key, own in plan.bias_corrections.items() if key not in layers}
+    return replace(plan.regroup(activations).assign(changes), bias_corrections=corrections)
 
 
 def _weight_of(plan: Plan, quantizer: Quantizer) -> _Weight | None:

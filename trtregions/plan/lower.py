@@ -187,11 +187,16 @@ class _Lowering:
         if group.is_dynamic:
             return writer.add_dynamic(self._unrounded(edge), group, float_type, scope)
         was_stored = quantizer.tensor in self._model.stored_weights and group.scale is not None
-        has_codes = quantizer.codes is not None or (was_stored and not self._is_outline)
+        has_codes = was_stored and not self._is_outline
         if group.block_size or (has_codes and writer.can_store(group, float_type)):
             codes = None if self._is_outline else self._codes(quantizer, edge)
             return writer.add_stored(quantizer.tensor, codes, dims, group, float_type, scope)
-        return writer.add(self._unrounded(edge, folded=True), group, float_type, dims, scope)
+        if quantizer.codes is None or self._is_outline:
+            values = self._unrounded(edge, folded=True)
+        else:  # Floats that round to the chosen codes, which every release parses.
+            chosen = in_type(group.dequantize(quantizer.codes), float_type)
+            values = self._editor.constant(f"{quantizer.tensor}_compensated", chosen)
+        return writer.add(values, group, float_type, dims, scope)
 
     def _codes(self, quantizer: Quantizer, edge: Edge) -> Array:
         if quantizer.codes is not None:

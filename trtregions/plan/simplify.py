@@ -195,7 +195,7 @@ def _restore_names(old: Graph, proto: ModelProto) -> None:
     for node in proto.graph.node:
         source = None if node.name in old.by_name else old.producers.get(node.output[0])
         while source and source.op != node.op_type and source.op in _FOLDED_AWAY:
-            source = old.producers.get(source.input(0))
+            source = old.producers.get(next(iter(old.activations(source)), ""))
         if source and source.op == node.op_type and source.name not in taken:
             node.name = source.name
             taken.add(source.name)

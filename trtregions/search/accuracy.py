@@ -6,6 +6,7 @@ from trtregions.calibrate.cache import Cache
 from trtregions.calibrate.calibration import Calibration, calibrate
 from trtregions.calibrate.compensation import compensate
 from trtregions.errors import AccuracyError, InputError
+from trtregions.plan.float_model import Edge
 from trtregions.plan.lower import Lowered
 from trtregions.plan.plan import Plan
 from trtregions.plan.preparation import with_opset
@@ -19,7 +20,7 @@ from trtregions.search.fallback import (
     meet_floor_in_4_bits,
     without_uncalibrated,
 )
-from trtregions.search.floor import Floor
+from trtregions.search.floor import USUAL_ACCURACY, Floor
 from trtregions.search.history import Point
 from trtregions.search.idle_pairs import remove_costly_pairs, remove_harmless_pairs
 from trtregions.search.judge import Judge, is_worse
@@ -51,11 +52,11 @@ def calibrate_to_floor(
     calibration = calibrate(plan, context.evaluator, context.protected, cache)
     history.warnings += filter(None, [calibration.warning])
     plan = without_uncalibrated(calibration.plan, calibration.unreached)
-    steps = (
-        _to_floor(plan, blocks, judge.evaluator, judge.floor, context)
-        if judge and judge.floor
-        else []
-    )
+    steps = []
+    if judge and judge.floor:
+        if not blocks:
+            plan = _compensated_if_due(plan, calibration, judge.evaluator, judge.floor, context)
+        steps = _to_floor(plan, blocks, judge.evaluator, judge.floor, context)
     built = _build_if_similar(steps[-1].plan if steps else plan, what, context)
     _record(calibration, built.lowered, context)
     if not steps:
@@ -66,6 +67,24 @@ def calibrate_to_floor(
     chosen = Point.of(what, built.engine, steps[-1].scores)
     history.add_trials(steps[-1].trials, chosen, "8 bits" if blocks else "float")
     return built, steps[-1].scores
+
+
+def _compensated_if_due(
+    plan: Plan, calibration: Calibration, evaluator: Evaluator, floor: Floor, context: Context
+) -> Plan:
+    """Try 8-bit weights with error compensation if the floor is missed, and keep it if it helps.
+
+    It can take as long as all the rest. INT8 gains less, so there the floor has to be a high one.
+    """
+    is_high = (floor.accuracy or 0) > USUAL_ACCURACY
+    found = (plan.quantizers.get(Edge.of(layer, 1)) for layer in calibration.weights)
+    weights = [each for each in found if each and (is_high or not each.group.format.is_integer)]
+    if not weights or (gap := floor.gap(evaluator.score(plan))) <= 0:
+        return plan
+    context.say("rounding weights", Stage.CALIBRATION)
+    compensated = compensate(plan, weights, evaluator)
+    scores = evaluator.score_if_finite(compensated)
+    return compensated if scores and floor.gap(scores) < gap else plan
 
 
 def _to_floor(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.scores import Scores
+from trtregions.accuracy.screening import Stakes
 from trtregions.accuracy.tasks.tally import USUAL_FLOORS
 from trtregions.cost.gains import Gains
 from trtregions.graph import dtypes, ops
@@ -70,19 +71,25 @@ def ranked(
     """Return the units, first those that lose the most accuracy for the time that they save."""
     lowered = outline(plan)
     gains = Gains(predicted(lowered.graph, context.builds.target._replace(compiler="tensorrt")))
+
+    def saved_ms(unit: Unit) -> float:
+        sites = filter(None, map(lowered.site_of, unit.quantizers))
+        return gains.saved_ms(node for site in sites for node in gains.serves(site)) or 0.0
+
     # Top-1 follows the built-in measure. A small class or a few objects need not.
     has_rare_things = scores.task and scores.task.kind in USUAL_FLOORS
     demands = floor.open_task_demands(scores) if has_rare_things else []
     watched = sorted({demand.group for demand in demands if demand.group is not None})
-    losses = evaluator.losses(plan, [unit.quantizers for unit in units], scores, watched)
+    units = [replace(unit, saved_ms=saved_ms(unit)) for unit in units]
+    kept_share = -floor.least_gap / (floor.gap(scores) - floor.least_gap)  # The gap is above 0.
+    stakes = Stakes([unit.price for unit in units], kept_share)
+    losses = evaluator.losses(plan, [unit.quantizers for unit in units], scores, watched, stakes)
     weight = max(map(floor.weight, demands), default=0.0)
     rated = []
     for unit, found in zip(units, losses, strict=True):
-        sites = filter(None, map(lowered.site_of, unit.quantizers))
-        saved_ms = gains.saved_ms(node for site in sites for node in gains.serves(site))
         loss = max(found.loss, found.distortion, weight * found.task_loss)
         cost = f"{found.task_loss:.2g} of {demands[0].name}" if found.task_loss else None
-        rated.append(replace(unit, loss=loss, task_cost=cost, saved_ms=saved_ms or 0.0))
+        rated.append(replace(unit, loss=loss, task_cost=cost))
     return sorted(rated, key=lambda unit: -unit.loss / unit.price)
 
 

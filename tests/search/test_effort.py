@@ -1,0 +1,158 @@
+"""How much work the search does, what it resumes, and what it shows meanwhile."""
+
+import io
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+from rich.console import Console
+
+import trtregions
+from tests.floats import cnn
+from tests.graphs import Net
+from tests.runtime import cosine, outputs, run, samples
+from trtregions import BuildOptions
+from trtregions.accuracy import execution, ranges, screening
+from trtregions.graph import constants
+from trtregions.report.progress_bar import ProgressBar
+from trtregions.search import session
+from trtregions.search.tracker import Stage, Tracker
+
+PREDICT = BuildOptions(backend="predict", gpu="l4")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.onnx"
+
+
+def quantized(model, out, count=16, **options):
+    return trtregions.quantize(model, out, PREDICT, calib=samples(model, count), **options)
+
+
+def chain(layers, fragile=()):
+    """Residual layers. A fragile one reads values of which INT8 keeps only the common offset."""
+    net = Net(np.float32, 17)
+    x = net.input(1, 8, 32)
+    for index in range(layers):
+        weight, read = net.rng.normal(0, 0.01, (32, 32)), net.op("Tanh", x)
+        if index in fragile:
+            weight, read = 12 * (weight - weight.mean(0)), net.op("Add", read, net.const(120))
+        x = net.op("Add", x, net.op("MatMul", read, net.const(weight), name=f"fc{index}"))
+    return net.model(x)
+
+
+@pytest.fixture
+def nodes_run(monkeypatch):
+    counted, execute = Counter(), execution.Run.execute
+
+    def counting(self, nodes):
+        counted["nodes"] += len(nodes)
+        execute(self, nodes)
+
+    monkeypatch.setattr(execution.Run, "execute", counting)
+    return counted
+
+
+def test_a_model_with_too_many_layers_to_try_each_loses_only_its_fragile_ones(
+    out, nodes_run, monkeypatch
+):
+    monkeypatch.setattr(screening, "_MOST_SINGLES", 48)
+    fragile = {3, 51, 52, 90, 159}
+    result = quantized(chain(160, fragile), out, 8)
+    assert set(result.float_nodes) == {f"fc{index}" for index in fragile}
+    assert nodes_run["nodes"] / 485 < 110  # A run for each layer would take 80 by itself.
+
+
+def test_hopeless_trials_stop_early(out, nodes_run):
+    steps = []
+    result = quantized(chain(24, range(0, 24, 2)), out, 256, progress=steps.append)
+    trials = len({step for step in steps if "operators in float" in step})
+    fixed = 256 + 64 + 64 + 128 + 64 + 64 + 384 / 2  # the other passes, and the ranking
+    assert len(result.float_nodes) == 12 and trials >= 2
+    assert nodes_run["nodes"] / 84 - fixed < 64 * trials
+
+
+def test_a_stopped_run_resumes_without_calibrating_again(out, tmp_path, monkeypatch):
+    def stop(step):
+        if step.startswith("build 2"):
+            raise KeyboardInterrupt
+
+    whole = tmp_path / "whole.onnx"
+    quantized(cnn(), whole, 8)
+    with pytest.raises(KeyboardInterrupt):
+        quantized(cnn(), out, 8, progress=stop)
+    monkeypatch.setattr(ranges.Histogram, "add", lambda *_: pytest.fail("It calibrates again."))
+    quantized(cnn(), out, 8)
+    assert out.read_bytes() == whole.read_bytes()
+
+
+def test_weights_that_were_kept_in_files_give_the_same_single_file(out, tmp_path, monkeypatch):
+    whole = tmp_path / "whole.onnx"
+    quantized(cnn(), whole, 8)
+    monkeypatch.setattr(session, "_LEAST_SPILLED_BYTES", 0)
+    monkeypatch.setattr(constants, "_LEAST_MAPPED_BYTES", 0)
+    seen = set()
+    quantized(cnn(), out, 8, progress=lambda _: seen.update(tmp_path.glob(".*/*")))
+    assert seen and set(tmp_path.iterdir()) == {out, whole}
+    assert np.array_equal(run(out)[0], run(whole)[0])
+
+
+def test_a_frozen_norm_is_folded_into_its_conv(out):
+    net = Net(np.float32, 17)
+    x = net.conv(net.input(1, 32, 8, 8), name="conv")
+    x = net.op("Mul", net.const(0.5 + net.rng.random((1, 32, 1, 1))), x)
+    model = net.model(net.op("Add", x, net.weight(32, 1, 1)))
+    quantized(model, out, 4, precision="fp16")
+    assert [n.name for n in onnx.load(out).graph.node if n.op_type != "Cast"] == ["conv"]
+    np.testing.assert_allclose(run(out)[0], run(model)[0], atol=0.01)
+
+
+def test_compensation_keeps_fp8_layers_that_the_nearest_codes_would_lose(out):
+    net = Net(np.float32, 17)
+    model = net.model(net.matmul(net.input(1, 64, 64), name="fc"))
+    rng = np.random.default_rng(0)
+    # Whole numbers that FP8 holds, and that repeat across channels, leave only the weights' error.
+    data = {"x": np.tile(rng.choice([-7.0, -3.5, 3.5, 7], (48, 64, 8)), 8).astype(np.float32)}
+    result = trtregions.quantize(
+        model, out, PREDICT, calib=data, precision="fp8", min_accuracy=0.9993
+    )
+    assert result.layers == {"fp8": 1}
+    assert "compensate-rounding" in [edit.kind for edit in result.edits]
+    assert cosine(outputs(onnx.load(out), data), outputs(model, data)) > 0.9996
+
+
+def test_the_time_left_follows_the_clock_and_the_stages():
+    now, steps = [0.0], []
+    say = Tracker(steps.append, lambda: now[0])
+    say.expect(Stage.HALVES, Stage.TEST)
+    say("reference", Stage.REFERENCE)
+    assert steps[-1].status().seconds_left is None
+    now[0] = 10
+    say("halves", Stage.HALVES)
+    first, now[0] = steps[-1].status().seconds_left, 12
+    assert steps[-1].status().seconds_left == pytest.approx(first - 2)
+    now[0] = 1000
+    assert 0 < steps[-1].status().seconds_left < first
+
+
+def test_the_bar_shows_the_step_the_best_model_and_the_time_left(out):
+    bar, screen = ProgressBar(), Console(file=io.StringIO(), width=120)
+
+    def draw(step):
+        bar.show(step)
+        screen.print(bar.get_renderable())
+
+    result = quantized(cnn(), out, 8, progress=draw)
+    last = screen.file.getvalue().splitlines()[-1]
+    assert " left running the test samples; so far accuracy 0.99" in last
+    assert f"{result.after.estimated_ms:.3g} ms estimated" in last
+
+
+def test_a_log_has_one_line_for_each_step(cli, save, out, tmp_path):
+    np.savez(tmp_path / "d.npz", **samples(cnn(), 8))
+    flags = "--calib", tmp_path / "d.npz", "--backend", "predict"
+    lines = cli("quantize", save(cnn()), "-o", out, *flags).stderr.splitlines()
+    assert len(lines) == len(set(lines)) and lines[1] == "running the float model..."
+    assert lines[-1].startswith("running the test samples... (so far accuracy 0.99")
