@@ -1,7 +1,7 @@
-"""`quantize` with default flags, scored by ../shared/trained/score.py and beside Model-Optimizer.
+"""`quantize` with default flags, scored by ../shared/trained/score.py and beside the peers.
 
-Usage: benchmark_quantize.py DIR [int8] [fp8] [zoo] [--peer-python PYTHON]
-DIR is what trained_models.py wrote, and PYTHON the one that ran it. Run it on an idle machine.
+Usage: benchmark_quantize.py DIR [int8] [fp8] [zoo]
+DIR has the models that `benchmark_search.py DIR peers` wrote.
 """
 
 import argparse
@@ -11,7 +11,6 @@ from pathlib import Path
 import onnx
 from benchmark_accuracy import scored
 from benchmark_data import WORK, print_table, random_samples, require_shared, zoo_model, zoo_names
-from benchmark_speed import TOOL, medians
 from trained_models import NAMES
 
 import trtregions
@@ -27,21 +26,17 @@ def quality(reference, model, build=None):
 QUALITY = ["Cosine (top-1)", "In 8 bits", "Fused attention", "Warnings", "Estimate"]
 
 
-def int8(folder, peer):
-    rows, ours, theirs = [], WORK / "ours.onnx", WORK / "theirs.onnx"
+def int8(folder):
+    rows = []
     for name in NAMES:
-        model, data = folder / f"{name}.onnx", folder / f"{name}.calib.npz"
-        commands = [
-            [*TOOL, "quantize", model, "-o", ours, "--calib", data, "--no-cache"],
-            [peer, Path(__file__).with_name("trained_models.py"), "modelopt", model, theirs],
-        ]
-        tools = zip(("`quantize`", "Model-Optimizer"), (ours, theirs), strict=True)
-        for (tool, path), (seconds, peak) in zip(tools, medians(commands, 3), strict=True):
-            rows.append([name, tool, *quality(model, path), f"{seconds:.0f} s", f"{peak:.0f} MB"])
-    print_table(["Model", "By", *QUALITY, "Takes", "Memory"], rows)
+        model, ours = folder / f"{name}.onnx", folder / f"{name}.trtregions.onnx"
+        rows.append([name, "`quantize`", *quality(model, ours)])
+        for tool, peer in (("Model-Optimizer", "modelopt"), ("NNCF", "nncf")):
+            rows.append([name, tool, *quality(model, folder / f"{name}.{peer}.onnx")])
+    print_table(["Model", "By", *QUALITY], rows)
 
 
-def fp8(folder, _):
+def fp8(folder):
     rows, output, build = [], WORK / "ours.onnx", trtregions.BuildOptions(gpu="rtx4090")
     for name in NAMES:
         model, data = folder / f"{name}.onnx", folder / f"{name}.calib.npz"
@@ -68,8 +63,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--peer-python", default=sys.executable)
     arguments = parser.parse_args()
     require_shared()
     for part in arguments.parts:
-        parts[part](arguments.folder, arguments.peer_python)
+        parts[part](arguments.folder)

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from benchmark_data import WORK, print_table, random_samples, require_shared, zoo_model, zoo_names
+from trained_models import NAMES, WITH_TASKS
 
 import trtregions
 from trtregions.evidence.sources import engines_for
@@ -21,7 +22,7 @@ from trtregions.verify.marking import marked
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.stand_ins import inference
 
-TRAINED = ("resnet18", "mobilenet_v3", "text_detector", "detr", "minilm", "dinov2", "distilgpt2")
+TRAINED = NAMES + WITH_TASKS
 UNDOES = re.compile("Remove the|Keep one of|let it read float|Move the pair|quantize it")
 PLACES, SAMPLES = 10, 2
 
@@ -39,13 +40,13 @@ def auto(folder):
         result = trained(folder, name, gpu, precision="auto")
         ratio, layers = (
             result.after.estimated_ms / result.fp16.estimated_ms,
-            result.after.low_precision_ops,
+            sum(result.layers.values()),
         )
         share = f"{layers} of {layers + len(result.float_nodes)}"
         rows.append(
             [name, gpu, result.precision, share, ratio, f"{time.monotonic() - start:.0f} s"]
         )
-    print_table(["Model", "GPU", "Written", "In 8 bits", "Against FP16", "Takes"], rows)
+    print_table(["Model", "GPU", "Written", "Quantized", "Against FP16", "Takes"], rows)
 
 
 def advice(folder):

@@ -35,14 +35,20 @@ LAUNCHER = """
 import resource, subprocess, sys, time
 start = time.perf_counter()
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - start, used.ru_maxrss, used.ru_utime + used.ru_stime)
 """
+
+
+def usage(command):
+    """Seconds, the peak megabytes of its largest process, and CPU seconds."""
+    seconds, peak, cpu = subprocess.check_output([sys.executable, "-c", LAUNCHER, *command]).split()
+    return float(seconds), int(peak) / (1e6 if sys.platform == "darwin" else 1e3), float(cpu)
 
 
 def run(command):
     """Seconds and peak megabytes."""
-    seconds, peak = subprocess.check_output([sys.executable, "-c", LAUNCHER, *command]).split()
-    return float(seconds), int(peak) / (1e6 if sys.platform == "darwin" else 1e3)
+    return usage(command)[:2]
 
 
 def medians(commands, runs):

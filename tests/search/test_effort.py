@@ -109,18 +109,20 @@ def test_a_frozen_norm_is_folded_into_its_conv(out):
     np.testing.assert_allclose(run(out)[0], run(model)[0], atol=0.01)
 
 
-def test_compensation_keeps_fp8_layers_that_the_nearest_codes_would_lose(out):
+def test_compensation_keeps_a_layer_that_the_nearest_codes_would_lose(out, monkeypatch):
     net = Net(np.float32, 17)
-    model = net.model(net.matmul(net.input(1, 64, 64), name="fc"))
-    rng = np.random.default_rng(0)
-    # Whole numbers that FP8 holds, and that repeat across channels, leave only the weights' error.
-    data = {"x": np.tile(rng.choice([-7.0, -3.5, 3.5, 7], (48, 64, 8)), 8).astype(np.float32)}
-    result = trtregions.quantize(
-        model, out, PREDICT, calib=data, precision="fp8", min_accuracy=0.9993
-    )
-    assert result.layers == {"fp8": 1}
-    assert "compensate-rounding" in [edit.kind for edit in result.edits]
-    assert cosine(outputs(onnx.load(out), data), outputs(model, data)) > 0.9996
+    # Inputs repeat every 8 channels, so these large weights cancel, and only coarsen the others.
+    weight = net.rng.normal(0, 0.05, (64, 64)) + np.repeat([1, -1] * 4, 8)[:, None]
+    model = net.model(net.op("MatMul", net.input(1, 64, 64), net.const(weight), name="fc"))
+    data = {"x": np.tile(net.rng.uniform(-1, 1, (48, 64, 8)), 8).astype(np.float32)}
+
+    def layers():
+        return trtregions.quantize(model, out, PREDICT, calib=data, min_accuracy=0.999).layers
+
+    assert layers() == {"int8": 1}
+    assert cosine(outputs(onnx.load(out), data), outputs(model, data)) > 0.9995
+    monkeypatch.setattr("trtregions.search.accuracy.compensate", lambda plan, *_: plan)
+    assert layers() == {}
 
 
 def test_the_time_left_follows_the_clock_and_the_stages():

@@ -132,7 +132,7 @@ class Evaluator:
         stakes: Stakes | None = None,
     ) -> list[sensitivity.Loss]:
         """Estimate what each group of quantizers loses alone. `scores` are those of `plan`."""
-        batches = sensitivity.telling_batches(scores, watched, worst_first=True)
+        batches = sensitivity.telling_batches(scores, watched)
 
         def measure() -> list[Any]:
             found = screened_losses(

@@ -18,6 +18,7 @@ Group = Sequence[Quantizer]
 # Runs for each batch of the data. A run starts halfway through the model, on average.
 _RUNS_PER_BATCH, _LEAST_RUNS, _MOST_RUNS = 10, 320, 1200
 _MOST_BATCHES = 16
+_DOMINANT_SHARE = 1 / 3
 _CLOSER_LOOKS = 4  # further batches for the worst groups
 _CLOSE_CALLS = 0.1  # the loss of IoU or F1 that any rounding may cause in a few samples
 MOST_GROUPS = 640  # beyond this, time would grow with the square of the model
@@ -32,19 +33,20 @@ class Loss(NamedTuple):
     task_loss: float = 0.0  # of IoU or F1 in the watched groups, where that is no mere close call
 
 
-def telling_batches(
-    scores: Scores, watched: Sequence[int] = (), worst_first: bool = False
-) -> list[int]:
-    """Order batches so that every beginning is a fair choice, but with the worst second or first.
+def telling_batches(scores: Scores, watched: Sequence[int] = ()) -> list[int]:
+    """Order batches so that every beginning is a fair choice, but with the worst second.
 
-    Where some groups of the task are `watched`, the batch that is worst for them comes first.
+    It comes first if it has much of all the loss. Ahead of it comes the batch that is worst for
+    the `watched` groups of the task.
     """
     by_accuracy = scores.batches[np.argsort(scores.by_part.min(1), kind="stable")]
     ranked = list(dict.fromkeys(by_accuracy.tolist()))
     golden = (0.5 + np.arange(4 * _MOST_BATCHES) * 0.618034) % 1
     picks = [ranked[int(share * len(ranked))] for share in golden]
     damaged = [int(scores.batches[scores.task.errors(watched).argmax()])] if scores.task else []
-    first = [*(damaged if watched else ()), *(ranked[:1] if worst_first else ())]
+    by_sample = 1 - scores.by_part.min(1)
+    is_dominant = by_sample.max() > _DOMINANT_SHARE * by_sample.sum()
+    first = [*(damaged if watched else ()), *(ranked[:1] if is_dominant else ())]
     return list(dict.fromkeys([*first, picks[0], ranked[0], *picks[1:]]))[:_MOST_BATCHES]
 
 
@@ -72,7 +74,7 @@ def losses(
             keys = [figures[1], figures[0], figures[2]]
             if urgency:
                 keys[1] = urgency(np.maximum(figures[0], figures[1])) / list(map(len, found))
-            chosen = np.lexsort(-np.array(keys))[: min(-(-len(chosen) // 2), runs // 3)].tolist()
+            chosen = np.lexsort(-np.array(keys))[: min(-(-len(chosen) // 2), runs // 4)].tolist()
         trials = _trials(exact, reference, [plans[i] for i in chosen], index, bool(watched))
         for place, trial in trials:
             found[chosen[place]].append(trial)

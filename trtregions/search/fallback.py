@@ -151,7 +151,7 @@ class _FallbackSearch:
 
     def _confirmed(self, units: Sequence[Unit]) -> Fallback:
         plan, widened = self._widened(units)
-        scores = self._trials.scores(plan)
+        scores = self._trials.confirm(plan)
         if self._floor.gap(scores) <= 0:
             self._say.reached(scores.accuracy)
         return Fallback(plan, scores, widened)

@@ -106,6 +106,10 @@ class Floor:
         on_task = (demand for demand in self.demands(scores) if demand.group is not None)
         return [demand for demand in on_task if self._gap(demand, scores) > 0]
 
+    def is_bound_by_task(self, scores: Scores) -> bool:
+        """Tell whether the task's figure is further from its aim than accuracy is."""
+        return self.gap(scores) > self.gap(scores._replace(task=None))
+
     def _fresh_gaps(self, scores: Scores) -> Iterator[float]:
         """Yield the measure's gaps without the samples that set scales, which nothing clips."""
         if self.accuracy is None or scores.metric or len(self.fresh) < _FEWEST_FRESH:

@@ -21,10 +21,12 @@ class Trials:
 
     def __init__(self, evaluator: Evaluator, floor: Floor, like: Scores) -> None:
         self._evaluator, self._floor, self._like = evaluator, floor, like
+        self._was_fooled = False  # by a plan that passed on a few batches, and not on all
 
-    def scores(self, plan: Plan) -> Scores:
-        """Score a plan on all batches. Later plans are compared with this one."""
+    def confirm(self, plan: Plan) -> Scores:
+        """Score a plan that seems to pass on all batches. Later plans are compared with it."""
         self._like = self._evaluator.score(plan)
+        self._was_fooled |= self._floor.gap(self._like) > 0
         return self._like
 
     def gap(self, plan: Plan) -> float:
@@ -33,13 +35,15 @@ class Trials:
         every = list(dict.fromkeys([*telling_batches(like), *like.batches.tolist()]))
         # A few batches say little of a metric or of a count, such as the task's figure.
         is_smooth = not like.metric and (like.labels <= MEASURED).all()
+        may_pass_early = not self._was_fooled and not floor.open_task_demands(like)
         while is_smooth and 2 * count <= len(every):
             few = self._evaluator.score(plan, every[:count])
             best, likely, worst = (floor.gap(_extrapolated(few, like, side)) for side in (-1, 0, 1))
-            if best > 0 or (worst <= 0 and not floor.open_task_demands(like)):
+            if best > 0 or (worst <= 0 and may_pass_early):
                 return likely
             count *= 2
-        return floor.gap(self.scores(plan))
+        self._like = self._evaluator.score(plan)
+        return floor.gap(self._like)
 
 
 def _extrapolated(few: Scores, like: Scores, side: int) -> Scores:

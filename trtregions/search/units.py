@@ -79,6 +79,8 @@ def ranked(
     # Top-1 follows the built-in measure. A small class or a few objects need not.
     has_rare_things = scores.task and scores.task.kind in USUAL_FLOORS
     demands = floor.open_task_demands(scores) if has_rare_things else []
+    if scores.task and scores.task.kind == "detections" and not floor.is_bound_by_task(scores):
+        demands = []  # Any rounding flips some boxes, which would hide what each unit loses.
     watched = sorted({demand.group for demand in demands if demand.group is not None})
     units = [replace(unit, saved_ms=saved_ms(unit)) for unit in units]
     kept_share = -floor.least_gap / (floor.gap(scores) - floor.least_gap)  # The gap is above 0.
