@@ -25,7 +25,8 @@ PREDICT = ["--backend", "predict", "--gpu", "orin-agx"]
 
 def ours(model, *flags, tag="trtregions"):
     data, output = model.with_suffix(".calib.npz"), model.with_suffix(f".{tag}.onnx")
-    return usage([*TOOL, "quantize", model, "-o", output, "--calib", data, "--no-cache", *flags])
+    flags = "--calib", data, "--no-cache", "--json", output.with_suffix(".json"), *flags
+    return usage([*TOOL, "quantize", model, "-o", output, *flags])
 
 
 def theirs(python, peer, model):

@@ -1,9 +1,10 @@
 """Checks what `quantize` tells a user to ship, and how `accuracy` checks an engine.
 
-Usage: benchmark_shipping.py DIR [auto] [advice] [faults] [marks]
+Usage: benchmark_shipping.py DIR [auto] [advice] [trained_advice] [faults] [marks]
 DIR has what ../shared/trained/make.py and make_tasks.py wrote.
 """
 
+import json
 import re
 import sys
 import time
@@ -35,7 +36,7 @@ def trained(folder, name, gpu, **settings):
 
 def auto(folder):
     rows = []
-    for name, gpu in ((name, gpu) for name in TRAINED for gpu in ("t4", "orin-agx")):
+    for name, gpu in [("resnet18", "t4"), *((name, "orin-agx") for name in TRAINED)]:
         start = time.monotonic()
         result = trained(folder, name, gpu, precision="auto")
         ratio, layers = (
@@ -46,25 +47,34 @@ def auto(folder):
         rows.append(
             [name, gpu, result.precision, share, ratio, f"{time.monotonic() - start:.0f} s"]
         )
+        print(*rows[-1], file=sys.stderr, flush=True)
     print_table(["Model", "GPU", "Written", "Quantized", "Against FP16", "Takes"], rows)
 
 
-def advice(folder):
-    def results():
+def advice(_):
+    def reports():
         for name in (name for name in zoo_names() if not re.search("int8|ort-", name)):
             model, output = zoo_model(name), WORK / "advice.onnx"
-            yield (
-                name,
-                trtregions.quantize(model, output, calib=random_samples(model), min_accuracy=0.5),
-            )
-        yield from ((f"trained {name}", trained(folder, name, "orin-agx")) for name in TRAINED)
+            data = random_samples(model)
+            yield name, trtregions.quantize(model, output, calib=data, min_accuracy=0.5).to_dict()
 
+    print_advice(reports())
+
+
+def trained_advice(folder):
+    """Reads the reports that benchmark_search.py left."""
+    print_advice((path.stem, json.loads(path.read_text())) for path in sorted(folder.glob("*.json")))
+
+
+def print_advice(reports):
     rows = []
-    for name, result in results():
-        warnings = [finding for finding in result.findings if finding.severity == "warning"]
-        settled = sum(finding.fix.startswith("Nothing to do") for finding in result.findings)
-        undoing = sum(bool(UNDOES.search(finding.fix)) for finding in warnings)
-        rows.append([name, "; ".join(f"{w.code} {w.cause}" for w in warnings), undoing, settled])
+    for name, report in reports:
+        warnings = [finding for finding in report["findings"] if finding["severity"] == "warning"]
+        settled = sum(finding["fix"].startswith("Nothing to do") for finding in report["findings"])
+        undoing = sum(bool(UNDOES.search(finding["fix"])) for finding in warnings)
+        causes = "; ".join(f"{finding['code']} {finding['cause']}" for finding in warnings)
+        rows.append([name, causes, undoing, settled])
+        print(*rows[-1], file=sys.stderr, flush=True)
     print_table(["Model", "Warnings", "That undo an edit", "Settled, as notes"], rows)
 
 
@@ -139,6 +149,6 @@ def marks(_):
 
 if __name__ == "__main__":
     require_shared()
-    parts = {part.__name__: part for part in (auto, advice, faults, marks)}
+    parts = {part.__name__: part for part in (auto, advice, trained_advice, faults, marks)}
     for part in sys.argv[2:] or parts:
         parts[part](Path(sys.argv[1]))
