@@ -63,7 +63,9 @@ def advice(_):
 
 def trained_advice(folder):
     """Reads the reports that benchmark_search.py left."""
-    print_advice((path.stem, json.loads(path.read_text())) for path in sorted(folder.glob("*.json")))
+    print_advice(
+        (path.stem, json.loads(path.read_text())) for path in sorted(folder.glob("*.json"))
+    )
 
 
 def print_advice(reports):

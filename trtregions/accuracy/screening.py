@@ -6,7 +6,7 @@ that then look worst run alone, and what they do not explain goes to the others.
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,27 +57,42 @@ def screened_losses(
         return measure(groups, batches, runs=runs, urgency=stakes.urgency if stakes else None)
 
     def figures(own: Sequence[Group], on: Sequence[int] = batches[:1]) -> Array:
+        """Return a row with the loss, the distortion and the task's loss for each group."""
         return np.array([loss[1:] for loss in measure(own, on, runs=2 * len(own))]).clip(0)
 
     blocks = np.array_split(np.arange(len(groups)), _MOST_SINGLES // 4)
     totals = figures([[each for i in block for each in groups[i]] for block in blocks])
     errors = _local_errors(exact, plan, groups, reference.samples[batches[0]])
-    found, is_known = np.zeros((len(groups), totals.shape[1])), np.zeros(len(groups), bool)
-    for turn in range(_ROUNDS + 1):
-        for block, total in zip(blocks, totals, strict=True):
-            unknown = block[~is_known[block]]
-            share = errors[unknown] / errors[block].sum()
-            rest = total - found[block[is_known[block]]].sum(0)
-            even = np.outer(share / (share.sum() or 1), rest)
-            found[unknown] = np.maximum(even, _LEAST_REST * np.outer(share, total))
-        worst = np.lexsort(-found.T[[1, 0, 2]])
-        if turn < _ROUNDS:
-            due = worst[~is_known[worst]][: _MOST_SINGLES // (2 * _ROUNDS)]
-            found[due], is_known[due] = figures([groups[i] for i in due]), True
+    measured: dict[int, Array] = {}
+    for _ in range(_ROUNDS):
+        suspects = _worst_first(_shared_out(blocks, totals, errors, measured))
+        due = [i for i in suspects if i not in measured][: _MOST_SINGLES // (2 * _ROUNDS)]
+        measured.update(zip(due, figures([groups[i] for i in due]), strict=True))
+    found = _shared_out(blocks, totals, errors, measured)
     if others := batches[1:]:
-        due = worst[: _MOST_SINGLES // 8]
+        due = _worst_first(found)[: _MOST_SINGLES // 8]
         found[due] = (found[due] + figures([groups[i] for i in due], others)) / 2
     return [Loss(group, *own) for group, own in zip(groups, found.tolist(), strict=True)]
+
+
+def _shared_out(
+    blocks: Sequence[Array], totals: Array, errors: Array, measured: Mapping[int, Array]
+) -> Array:
+    """Return each group's figures: its own, or its share of what its block's leave unexplained."""
+    found = np.zeros((len(errors), totals.shape[1]))
+    for index, own in measured.items():
+        found[index] = own
+    for block, total in zip(blocks, totals, strict=True):
+        others = [index for index in block if index not in measured]
+        shares = errors[others] / errors[block].sum()
+        rest = np.outer(shares / (shares.sum() or 1), total - found[block].sum(0))
+        found[others] = np.maximum(rest, _LEAST_REST * np.outer(shares, total))
+    return found
+
+
+def _worst_first(figures: Array) -> list[int]:
+    loss, distortion, task_loss = -figures.T
+    return list(map(int, np.lexsort([distortion, loss, task_loss])))
 
 
 def _local_errors(exact: Simulator, plan: Plan, groups: Sequence[Group], batch: Batch) -> Array:

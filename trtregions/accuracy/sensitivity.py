@@ -1,6 +1,7 @@
 """Measures the loss that each quantizer causes, in a run where it alone rounds."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -70,11 +71,11 @@ def losses(
     chosen = list(range(len(groups)))
     for turn, index in enumerate(batches[: shared + _CLOSER_LOOKS] if groups else ()):
         if turn >= shared:
-            figures = np.array([_loss((), own, watched)[1:] for own in found]).T
-            keys = [figures[1], figures[0], figures[2]]
+            loss, distortion, harm = np.array([_loss((), own, watched)[1:] for own in found]).T
             if urgency:
-                keys[1] = urgency(np.maximum(figures[0], figures[1])) / list(map(len, found))
-            chosen = np.lexsort(-np.array(keys))[: min(-(-len(chosen) // 2), runs // 4)].tolist()
+                loss = urgency(np.maximum(loss, distortion)) / list(map(len, found))
+            count = min(math.ceil(len(chosen) / 2), runs // 4)
+            chosen = np.lexsort([-distortion, -loss, -harm])[:count].tolist()
         trials = _trials(exact, reference, [plans[i] for i in chosen], index, bool(watched))
         for place, trial in trials:
             found[chosen[place]].append(trial)

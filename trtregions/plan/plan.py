@@ -208,6 +208,7 @@ class Plan:
 
         for each, edges in self.edges.items():
             add(edges, each.float_type, each.is_stored, each.codes, *vars(each.group).values())
+            add(*(vars(each.dq_group).values() if each.dq_group else ()))
         for edge in sorted({*self.smoothing, *self.shifts}):
             add(edge, *self.smoothing.get(edge, ()), self.shifts.get(edge))
         add(sorted(self.weights), sorted(self.float_types.items()))

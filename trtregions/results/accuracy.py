@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from trtregions.accuracy import faults
 from trtregions.accuracy.diagnosis import pair_sites
-from trtregions.accuracy.evaluator import Evaluator, reference_for
+from trtregions.accuracy.evaluator import Evaluator
+from trtregions.accuracy.float_reference import reference_for
 from trtregions.accuracy.options import MeasureOptions
 from trtregions.accuracy.overflow import OverflowScout
 from trtregions.accuracy.records import Sensitivity

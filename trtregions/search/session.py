@@ -5,8 +5,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
-from trtregions.accuracy.evaluator import Evaluator, reference_for
+from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.faults import Survey
+from trtregions.accuracy.float_reference import reference_for
 from trtregions.data.samples import Samples
 from trtregions.data.split import split
 from trtregions.engine.backends import compiler_identity
