@@ -176,6 +176,16 @@ def test_auto_takes_4_bits_where_the_time_goes_to_reading_weights(out):
     assert quantized(model, out, "auto", on("t4")).precision == "int8"
 
 
+def test_auto_leaves_4_bits_untried_where_only_the_8_bit_layers_would_gain(out):
+    net, steps = Net(np.float32, 17), []
+    x = net.conv(net.relu(net.conv(net.input(4, 128, 40, 40), 128, 128)), 128, 256)
+    model = net.model(net.matmul(net.op("Flatten", net.op("GlobalAveragePool", x)), 256, 64))
+    options = {"min_accuracy": 0.99999, "progress": steps.append}
+    result = quantized(model, out, "auto", on("orin-agx"), **options)
+    assert "no part is estimated to pay in INT4" in result.ship.reason
+    assert steps.count("calibrating") == 1
+
+
 @pytest.mark.parametrize("precision", ["int4", "nvfp4"])
 def test_the_other_commands_read_what_was_written(out, precision, tmp_path):
     model = stack(256, 256, 64)

@@ -166,7 +166,7 @@ def _in_format(
         logits = task.outputs if task and task.kind == "tokens" else ()
         blocks = place_blocks(placed, codes, settings.block_sizes(codes, target), logits)
         if to_beat is not None:
-            pruner.require_faster(blocks.in_plan(placed), to_beat)
+            pruner.require_faster(blocks.in_plan(placed), placed, to_beat)
         if graph.opset < codes.first_opset:
             raised = _at_opset(plan, codes.first_opset)
             return _in_format(raised, codes, settings, cached, context, None)

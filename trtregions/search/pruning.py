@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from trtregions.cost.changes import changes
+from trtregions.cost.ranking import MIN_NOISE
 from trtregions.cost.totals import Costs
 from trtregions.graph import ops
 from trtregions.match.attribution import Attribution
@@ -74,10 +75,17 @@ class Pruner:
         if self._to_beat is not None:
             self.pruned(plan)
 
-    def require_faster(self, plan: Plan, to_beat: float) -> None:
-        """Raise CannotWinError unless a plan, as it is, stays under this share of FP16's time."""
-        if self._fp16.ms and (ratio := self._predicted(plan).ms / self._fp16.ms) >= to_beat:
-            raise CannotWinError(ratio)
+    def require_faster(self, in_4_bits: Plan, in_8_bits: Plan, to_beat: float) -> None:
+        """Raise CannotWinError unless a plan stays under this share of FP16's time, by its 4 bits.
+
+        What its 8-bit layers can gain has been tried with that format.
+        """
+        if fp16_ms := self._fp16.ms:
+            narrow, wide = (self._predicted(plan).ms / fp16_ms for plan in (in_4_bits, in_8_bits))
+            if narrow >= to_beat:
+                raise CannotWinError(narrow)
+            if wide - narrow < MIN_NOISE:
+                raise CannotWinError(1.0)
 
     @cached_property
     def _fp16(self) -> _Predicted:
