@@ -179,11 +179,11 @@ def test_auto_takes_4_bits_where_the_time_goes_to_reading_weights(out):
 def test_auto_leaves_4_bits_untried_where_only_the_8_bit_layers_would_gain(out):
     net, steps = Net(np.float32, 17), []
     x = net.conv(net.relu(net.conv(net.input(4, 128, 40, 40), 128, 128)), 128, 256)
-    model = net.model(net.matmul(net.op("Flatten", net.op("GlobalAveragePool", x)), 256, 64))
+    model = net.model(x, net.matmul(net.op("Flatten", net.op("GlobalAveragePool", x)), 256, 64))
     options = {"min_accuracy": 0.99999, "progress": steps.append}
     result = quantized(model, out, "auto", on("orin-agx"), **options)
     assert "no part is estimated to pay in INT4" in result.ship.reason
-    assert steps.count("calibrating") == 1
+    assert result.precision == "fp16" and steps.count("calibrating") == 1
 
 
 @pytest.mark.parametrize("precision", ["int4", "nvfp4"])
