@@ -123,9 +123,8 @@ class Evaluator:
         batches = sensitivity.telling_batches(scores, watched)
 
         def measure() -> list[Any]:
-            found = screened_losses(
-                self.exact(plan), plan, self.reference, groups, batches, watched, stakes
-            )
+            experiment = sensitivity.Experiment(plan, self.exact(plan), self.reference, watched)
+            found = screened_losses(experiment, groups, batches, stakes)
             return [loss[1:] for loss in found]
 
         edges = [[plan.edges[quantizer] for quantizer in group] for group in groups]

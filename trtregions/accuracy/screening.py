@@ -4,20 +4,16 @@ Neighbours run together, and share their loss by the error that each causes at i
 that then look worst run alone, and what they do not explain goes to the others.
 """
 
-import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.reference import ReferenceOutputs
-from trtregions.accuracy.sensitivity import Group, Loss, losses
-from trtregions.accuracy.simulator import Simulator
+from trtregions.accuracy.sensitivity import Experiment, Group, Loss, losses
 from trtregions.data.spool import Batch
 from trtregions.graph.constants import Array
 from trtregions.graph.node import Node
-from trtregions.plan.plan import Plan
 
 _RUNS_PER_BATCH, _LEAST_RUNS, _MOST_RUNS = 3, 96, 384
 _MOST_SINGLES = 192  # With more groups, a run for each would take the square of the model's size.
@@ -42,27 +38,21 @@ class Stakes(NamedTuple):
 
 
 def screened_losses(
-    exact: Simulator,
-    plan: Plan,
-    reference: ReferenceOutputs,
-    groups: Sequence[Group],
-    batches: Sequence[int],
-    watched: Sequence[int],
-    stakes: Stakes | None,
+    experiment: Experiment, groups: Sequence[Group], batches: Sequence[int], stakes: Stakes | None
 ) -> list[Loss]:
     """Return each group's loss: measured where the runs suffice for all, and else partly shared."""
-    measure = functools.partial(losses, exact, plan, reference, watched=watched)
+    samples = experiment.reference.samples
     if len(groups) <= _MOST_SINGLES:
-        runs = min(max(_RUNS_PER_BATCH * len(reference.samples), _LEAST_RUNS), _MOST_RUNS)
-        return measure(groups, batches, runs=runs, urgency=stakes.urgency if stakes else None)
+        runs = min(max(_RUNS_PER_BATCH * len(samples), _LEAST_RUNS), _MOST_RUNS)
+        return losses(experiment, groups, batches, runs, stakes.urgency if stakes else None)
 
     def figures(own: Sequence[Group], on: Sequence[int] = batches[:1]) -> Array:
         """Return a row with the loss, the distortion and the task's loss for each group."""
-        return np.array([loss[1:] for loss in measure(own, on, runs=2 * len(own))]).clip(0)
+        return np.array([loss[1:] for loss in losses(experiment, own, on, 2 * len(own))]).clip(0)
 
     blocks = np.array_split(np.arange(len(groups)), _MOST_SINGLES // 4)
     totals = figures([[each for i in block for each in groups[i]] for block in blocks])
-    errors = _local_errors(exact, plan, groups, reference.samples[batches[0]])
+    errors = _local_errors(experiment, groups, samples[batches[0]])
     measured: dict[int, Array] = {}
     for _ in range(_ROUNDS):
         suspects = _worst_first(_shared_out(blocks, totals, errors, measured))
@@ -95,8 +85,9 @@ def _worst_first(figures: Array) -> list[int]:
     return list(map(int, np.lexsort([distortion, loss, task_loss])))
 
 
-def _local_errors(exact: Simulator, plan: Plan, groups: Sequence[Group], batch: Batch) -> Array:
+def _local_errors(experiment: Experiment, groups: Sequence[Group], batch: Batch) -> Array:
     """Return the relative error that each group causes in the nodes that read it, in one run."""
+    plan, exact = experiment.plan, experiment.exact
     by_node: dict[str, float] = defaultdict(float)
 
     def see(node: Node, own: Any, rounded: Any) -> None:

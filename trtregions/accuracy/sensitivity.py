@@ -1,6 +1,5 @@
 """Measures the loss that each quantizer causes, in a run where it alone rounds."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -51,21 +50,28 @@ def telling_batches(scores: Scores, watched: Sequence[int] = ()) -> list[int]:
     return list(dict.fromkeys([*first, picks[0], ranked[0], *picks[1:]]))[:_MOST_BATCHES]
 
 
+class Experiment(NamedTuple):
+    """The plan whose quantizers are tried alone, and what judges them."""
+
+    plan: Plan
+    exact: Simulator  # of that plan, with nothing rounded
+    reference: ReferenceOutputs
+    watched: Sequence[int]  # the groups of the task whose loss counts
+
+
 def losses(
-    exact: Simulator,
-    plan: Plan,
-    reference: ReferenceOutputs,
+    experiment: Experiment,
     groups: Sequence[Group],
     batches: Sequence[int],
-    watched: Sequence[int],
     runs: int,
     urgency: Callable[[Array], Array] | None = None,
 ) -> list[Loss]:
-    """Return each group's loss, from about so many runs. `exact` is the plan with nothing rounded.
+    """Return each group's loss, from about so many runs.
 
     All groups run on the first few `batches`, and ever fewer on more: those that harm the task,
     and then the worst, or the most urgent by a function of all losses.
     """
+    plan, exact, reference, watched = experiment
     shared, plans = max(runs // max(len(groups), 1) - 1, 1), list(map(plan.only, groups))
     found: list[list[_Trial]] = [[] for _ in groups]
     chosen = list(range(len(groups)))
@@ -98,12 +104,12 @@ def ranked_losses(
     size = -(-len(quantizers) // MOST_GROUPS) or 1
     groups = [quantizers[i : i + size] for i in range(0, len(quantizers), size)]
     runs = min(max(_RUNS_PER_BATCH * len(reference.samples), _LEAST_RUNS), _MOST_RUNS)
-    measure = functools.partial(losses, Simulator.exact(plan), plan, reference)
-    found = sorted(measure(groups, batches, watched, runs), key=_worst_first)
+    experiment = Experiment(plan, Simulator.exact(plan), reference, watched)
+    found = sorted(losses(experiment, groups, batches, runs), key=_worst_first)
     if size > 1:
         count = max(MOST_GROUPS // 4 // size, 1)
         singles = [[each] for loss in found[:count] for each in loss.quantizers]
-        found[:count] = measure(singles, batches, watched, runs)
+        found[:count] = losses(experiment, singles, batches, runs)
     return sorted(found, key=_worst_first)
 
 
