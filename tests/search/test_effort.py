@@ -1,7 +1,9 @@
 """How much work the search does, what it resumes, and what it shows meanwhile."""
 
 import io
+import threading
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import onnx
@@ -14,9 +16,14 @@ from tests.graphs import Net
 from tests.runtime import cosine, outputs, run, samples
 from trtregions import BuildOptions
 from trtregions.accuracy import execution, ranges, screening
+from trtregions.accuracy.options import MeasureOptions
+from trtregions.accuracy.simulator import Simulator
+from trtregions.data.split import split
 from trtregions.graph import constants
+from trtregions.graph.load import load_graph
+from trtregions.plan.lift import lift
 from trtregions.report.progress_bar import ProgressBar
-from trtregions.search import session
+from trtregions.search import builds, session
 from trtregions.search.tracker import Stage, Tracker
 
 PREDICT = BuildOptions(backend="predict", gpu="l4")
@@ -72,6 +79,58 @@ def test_hopeless_trials_stop_early(out, nodes_run):
     fixed = 256 + 64 + 64 + 128 + 64 + 64 + 384 / 2  # the other passes, and the ranking
     assert len(result.float_nodes) == 12 and trials >= 2
     assert nodes_run["nodes"] / 84 - fixed < 64 * trials
+
+
+def test_a_trial_runs_only_from_its_first_changed_layer(out, nodes_run):
+    model = chain(24)
+    quantized(model, out, 4)
+    plan = lift(load_graph(out))
+    batch, first, *_, last = {"x": samples(model)["x"][0]}, *plan.edges
+    simulator = Simulator(plan)
+    simulator.resume(batch, 0, 1)
+    whole = len(plan.graph.nodes)
+    for quantizers, most in ([last], whole / 4), ([last, first], whole), ([first], whole / 4):
+        simulator.become(trial := plan.without(quantizers))
+        nodes_run.clear()
+        found = simulator.resume(batch, 0, 1)
+        assert 0 < nodes_run["nodes"] <= most
+        np.testing.assert_equal(found, Simulator(trial).run(batch))
+
+
+def test_fp16_that_fails_on_one_sample_is_mended_though_its_first_check_missed_it(out):
+    net = Net(np.float32, 17)
+    x = net.input(1, 8, 32)
+    centred = net.op("Sub", x, net.op("ReduceMean", x, axes=[2]))
+    model = net.model(net.op("MatMul", centred, net.weight(32, 32), name="fc"))
+    data = samples(model, 32)
+    data["x"][split(MeasureOptions().read(data, load_graph(model))).search[-1]] += 12_000
+    result = trtregions.quantize(model, out, PREDICT, calib=data)
+    assert result.layers == {"int8": 1} and result.fp32_nodes
+    rows = {"x": data["x"][:, 0]}
+    assert cosine(outputs(onnx.load(out), rows), outputs(model, rows)) > 0.999
+
+
+@pytest.mark.parametrize("fails", [True, False])
+def test_the_fp16_model_is_built_during_calibration_and_fails_before_the_search(
+    out, monkeypatch, fails
+):
+    is_calibrating, steps, build = threading.Event(), [], builds.evidence.build
+
+    def slow_build(*arguments, **options):
+        assert is_calibrating.wait(30)
+        if fails:
+            raise trtregions.BuildError("refused")
+        return build(*arguments, **options)
+
+    def progress(step):
+        steps.append(step)
+        if step == "calibrating":
+            is_calibrating.set()
+
+    monkeypatch.setattr(builds.evidence, "build", slow_build)
+    with pytest.raises(trtregions.BuildError) if fails else nullcontext():
+        assert quantized(chain(4, {1}), out, 8, progress=progress).fp16.estimated_ms
+    assert ("trying each layer" in steps) == out.exists() == (not fails)
 
 
 def test_a_stopped_run_resumes_without_calibrating_again(out, tmp_path, monkeypatch):

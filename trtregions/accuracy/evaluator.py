@@ -35,10 +35,13 @@ class Evaluator:
         self._scores: dict[str, Scores] = {}  # by the plan's fingerprint
         self._latest: Simulator | None = None  # whose rounded weights the next plan may share
 
-    def score(self, plan: Plan, batches: Sequence[int] | None = None) -> Scores:
+    def score(
+        self, plan: Plan, batches: Sequence[int] | None = None, is_trial: bool = False
+    ) -> Scores:
         """Score a plan on the batches that a search may see, or on at least these of them.
 
-        No batch runs twice for one plan. With a metric, all run at once.
+        No batch runs twice for one plan. With a metric, all run at once. A trial is one of many
+        plans that are much alike, so it runs from the checkpoints of those before it.
         """
         key, is_whole = plan.fingerprint(), batches is None or self.reference.metric
         known = self._scores.get(key)
@@ -46,7 +49,7 @@ class Evaluator:
         missing = sorted(wanted - set(known.batches.tolist() if known else ()))
 
         def measure() -> Scores:
-            return self.reference.score(self.simulator(plan), missing)
+            return self.reference.score(self.simulator(plan), missing, resumes=is_trial)
 
         if missing and self.reference.metric:  # It may have changed since an earlier run.
             self._scores[key] = measure()
@@ -75,9 +78,9 @@ class Evaluator:
         except InputError:  # PSNR, for one, is infinite there.
             return None
 
-    def score_if_finite(self, plan: Plan) -> Scores | None:
+    def score_if_finite(self, plan: Plan, batches: Sequence[int] | None = None) -> Scores | None:
         try:
-            return self.score(plan)
+            return self.score(plan, batches)
         except faults.NotFiniteError:
             return None
 
@@ -101,7 +104,7 @@ class Evaluator:
 
         Test samples count too: one overflow is a fault, and no matter of chance.
         """
-        if self._survey and self._survey.model is plan.model:
+        if self._survey and self._is_twin(plan):
             return self._survey.extremes
         return faults.extremes(self.exact(plan), self.samples, self.split.all)
 
@@ -123,7 +126,8 @@ class Evaluator:
         batches = sensitivity.telling_batches(scores, watched)
 
         def measure() -> list[Any]:
-            experiment = sensitivity.Experiment(plan, self.exact(plan), self.reference, watched)
+            exact, is_twin = self.exact(plan), self._is_twin(plan)
+            experiment = sensitivity.Experiment(plan, exact, self.reference, watched, is_twin)
             found = screened_losses(experiment, groups, batches, stakes)
             return [loss[1:] for loss in found]
 
@@ -138,3 +142,7 @@ class Evaluator:
             return measure()
         key = plan.fingerprint(), self.samples.digest, self.reference.digest, question
         return self._store.remembered(repr(key), measure)
+
+    def _is_twin(self, plan: Plan) -> bool:
+        """Tell whether a plan's model is the one that stood in for the reference."""
+        return bool(self._survey and self._survey.model is plan.model)

@@ -81,6 +81,10 @@ class Survey:
         with self._lock:
             self.extremes[tensor] = new.merged(self.extremes.get(tensor, new))
 
+    @property
+    def peak(self) -> float:
+        return max((found.peak for found in self.extremes.values()), default=0.0)
+
 
 def extremes(simulator: Simulator, samples: Samples, batches: Iterable[int]) -> dict[str, Extremes]:
     """Return the extremes of every tensor that varies, over these batches."""

@@ -153,4 +153,5 @@ def measure_distributions(
 
     for _ in parallel_map(lambda i: simulator.observe(samples[i], watch, axes), batches):
         pass
-    return {tensor: histograms.pop(tensor).distribution() for tensor in axes}
+    found = parallel_map(lambda tensor: histograms.pop(tensor).distribution(), axes)
+    return dict(zip(axes, found, strict=True))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from trtregions.accuracy.execution import Watcher
-from trtregions.accuracy.faults import NotFiniteError
+from trtregions.accuracy.faults import NotFiniteError, Survey
 from trtregions.accuracy.measure import Measure
 from trtregions.accuracy.metric import Case
 from trtregions.accuracy.options import MeasureOptions
@@ -19,15 +19,18 @@ from trtregions.data.split import Split
 from trtregions.data.spool import Batch, Spool
 from trtregions.errors import InputError
 from trtregions.graph.constants import Array
+from trtregions.graph.dtypes import FP16_MAX
 from trtregions.graph.model import Graph
 from trtregions.text.phrases import listing
+
+_FAR_FROM_OVERFLOW = FP16_MAX / 8
 
 
 class ReferenceOutputs:
     """The reference's outputs on a split's batches, under the names that `model` gives them.
 
-    The measure is inferred without the test batches. `twin` runs a model that computes the same. It
-    sees every batch, and stands in for the reference on all but the test batches.
+    The measure is inferred without the test batches. `twin` runs a model that computes the same,
+    and stands in for the reference on the others. It sees a test batch only if FP16 may overflow.
     """
 
     def __init__(
@@ -53,11 +56,14 @@ class ReferenceOutputs:
         def run(index: int) -> Batch:
             batch = samples[index]
             own = {name: batch[other] for name, other in inputs.items()}
-            found = twin(batch) if twin else None
-            if not found or index in split.test or _has_broken(found):
-                found = reference.run(own)
+            found = twin(batch) if twin and index not in split.test else None
+            if not found or _has_broken(found):
+                survey = Survey(reference.plan)
+                found = reference.run(own, survey.watch if twin else None)
                 if _has_broken(found):
                     raise NotFiniteError(reference, own)
+                if twin and survey.peak > _FAR_FROM_OVERFLOW:
+                    twin(batch)
             return {name: found[other] for name, other in outputs.items() if other in found}
 
         def runs() -> Iterator[tuple[Batch, Batch]]:
@@ -91,11 +97,18 @@ class ReferenceOutputs:
         simulator: Simulator,
         batches: Sequence[int],
         watcher: Callable[[int], Watcher] | None = None,
+        resumes: bool = False,
     ) -> Scores:
-        """Run a model on these batches, and score it. `watcher` gives each batch's observer."""
+        """Run a model on these batches, and score it. `watcher` gives each batch's observer.
+
+        With `resumes` the simulator uses and keeps checkpoints, as the trials of a search do.
+        """
 
         def run(index: int) -> Batch:
-            found = simulator.run(self.samples[index], watcher and watcher(index))
+            if resumes:
+                found = simulator.resume(self.samples[index], index, len(self.split.search))
+            else:
+                found = simulator.run(self.samples[index], watcher and watcher(index))
             if any(is_broken(found[name], a) for name, a in self.expected(index).items()):
                 raise NotFiniteError(simulator, self.samples[index])
             return found

@@ -57,6 +57,7 @@ class Experiment(NamedTuple):
     exact: Simulator  # of that plan, with nothing rounded
     reference: ReferenceOutputs
     watched: Sequence[int]  # the groups of the task whose loss counts
+    is_twin: bool = False  # whether the reference's outputs are those of `exact`
 
 
 def losses(
@@ -71,7 +72,7 @@ def losses(
     All groups run on the first few `batches`, and ever fewer on more: those that harm the task,
     and then the worst, or the most urgent by a function of all losses.
     """
-    plan, exact, reference, watched = experiment
+    plan, watched = experiment.plan, experiment.watched
     shared, plans = max(runs // max(len(groups), 1) - 1, 1), list(map(plan.only, groups))
     found: list[list[_Trial]] = [[] for _ in groups]
     chosen = list(range(len(groups)))
@@ -82,8 +83,7 @@ def losses(
                 loss = urgency(np.maximum(loss, distortion)) / list(map(len, found))
             count = min(math.ceil(len(chosen) / 2), runs // 4)
             chosen = np.lexsort([-distortion, -loss, -harm])[:count].tolist()
-        trials = _trials(exact, reference, [plans[i] for i in chosen], index, bool(watched))
-        for place, trial in trials:
+        for place, trial in _trials(experiment, [plans[i] for i in chosen], index):
             found[chosen[place]].append(trial)
     return [_loss(group, trials, watched) for group, trials in zip(groups, found, strict=True)]
 
@@ -120,18 +120,17 @@ class _Trial(NamedTuple):
     metric_loss: float | None
 
 
-def _trials(
-    exact: Simulator, reference: ReferenceOutputs, plans: list[Plan], index: int, with_task: bool
-) -> Iterator[tuple[int, _Trial]]:
+def _trials(experiment: Experiment, plans: list[Plan], index: int) -> Iterator[tuple[int, _Trial]]:
     """Yield each plan's place and its trial on one batch."""
+    _, exact, reference, watched, is_twin = experiment
     batch = reference.samples[index]
-    base = exact.run(batch)
+    base = reference.expected(index) if is_twin else exact.run(batch)
     expected = {name: base[name] for name in reference.measure.outputs}
     start = _metric(reference, index, base)
     for place, output in exact.run_variants(batch, plans):
         if any(np.isnan(array).any() or np.isposinf(array).any() for array in output.values()):
             output = {name: np.zeros_like(array) for name, array in base.items()}
-        scores = reference.measure.compare(index, batch, expected, output, with_task)
+        scores = reference.measure.compare(index, batch, expected, output, bool(watched))
         own = _metric(reference, index, output)
         yield place, _Trial(scores, None if start is None or own is None else start - own)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trtregions.accuracy.checkpoints import Checkpoints
 from trtregions.accuracy.execution import Rewriter, Run, Schedule, Watcher
 from trtregions.accuracy.parallel import parallel_map
 from trtregions.accuracy.reach import reach_of
@@ -33,6 +34,7 @@ class Simulator:
         self.reach = reach_of(plan.graph)
         self._schedule = Schedule(plan.graph, set(self.reach.tensors.values()))
         self._steps, self._outputs = self._prepared(plan, self._schedule.nodes)
+        self._checkpoints = Checkpoints(len(self._schedule.programs[None]))
 
     @classmethod
     def exact(cls, plan: Plan) -> Simulator:
@@ -45,6 +47,19 @@ class Simulator:
         """Return the outputs that hold numbers, and the inputs of what cannot run."""
         run = self._start(batch, watch, rewrite)
         run.execute(self._schedule.programs[None])
+        return run.results(self._outputs)
+
+    def resume(self, batch: Batch, index: int, count: int) -> Batch:
+        """Run the batch at `index`, from where it stood under the plans that this one was before.
+
+        `count` batches share the memory for that.
+        """
+        program, stored = self._schedule.programs[None], self._checkpoints
+        done, values = stored.latest(index) or (0, self._start(batch, None).values)
+        run = Run(self._schedule, self._steps, values, None)
+        for cut in stored.cuts_after(done):
+            run.execute(program[done:cut])
+            stored.keep(index, done := cut, run.values, count)
         return run.results(self._outputs)
 
     def observe(self, batch: Batch, watch: Watcher, tensors: Iterable[str]) -> None:
@@ -72,6 +87,8 @@ class Simulator:
     def become(self, plan: Plan) -> None:
         """Change to such a plan. Only the weights that it rounds differently are rounded anew."""
         nodes = self._changed(plan)
+        if nodes:
+            self._checkpoints.drop_after(min(map(self._schedule.position, nodes)))
         for node in nodes:
             del self._steps[node.key]  # The old weights go before the new ones come.
         steps, self._outputs = self._prepared(plan, nodes)

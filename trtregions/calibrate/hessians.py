@@ -11,7 +11,7 @@ import numpy as np
 from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.parallel import parallel_map
 from trtregions.accuracy.simulator import Simulator
-from trtregions.graph.constants import Array, byte_size
+from trtregions.graph.constants import Array
 from trtregions.graph.node import Node
 from trtregions.plan.plan import Plan
 
@@ -65,7 +65,7 @@ def measure_moments(
 
     The inputs of each entry of `together` come in one yield.
     """
-    budget = max(_LEAST_BUDGET, sum(map(byte_size, plan.graph.constants.tensors.values())) // 2)
+    budget = max(_LEAST_BUDGET, plan.graph.constants.total_bytes // 2)
     simulator, inputs = evaluator.exact(plan), dict[LayerInput, None]()
     for own in together:
         more = inputs | dict.fromkeys(own)

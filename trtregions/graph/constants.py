@@ -135,6 +135,10 @@ class Constants:
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
 
+    @property
+    def total_bytes(self) -> int:
+        return sum(map(byte_size, self.tensors.values()))
+
     def value(self, name: str, limit: int | None = 1 << 20) -> Array | None:
         """Return a constant's values, or None if they are absent, damaged or over `limit`."""
         tensor = self.tensors.get(name)

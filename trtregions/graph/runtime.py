@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from trtregions.graph import cuda, dtypes, ops
 from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
+from trtregions.graph.numpy_operators import numpy_function
 from trtregions.graph.single_node import Operand, cast_model, node_as_model
 
 _libraries: ContextVar[tuple[str, ...]] = ContextVar("libraries", default=())
@@ -59,6 +60,11 @@ def on_cuda(is_wanted: bool) -> Iterator[None]:
         _uses_cuda.reset(token)
 
 
+def is_on_cuda() -> bool:
+    """Tell whether operators may run on the GPU here."""
+    return _uses_cuda.get()
+
+
 def converted(values: Array, dtype: np.dtype[Any]) -> Array:
     """Return `values` in another type. NumPy takes twenty times as long between FP32 and FP16."""
     if values.size < _FEW_VALUES or {values.dtype, dtype} != _FP32_AND_FP16:
@@ -98,9 +104,13 @@ class Operator:
         self._is_on_cuda = _uses_cuda.get() and node.op in ops.CONV_MATMUL
         self._uploads: dict[int, tuple[Any, Any]] = {}  # each weight, and its copy on the GPU
         self._sessions: dict[Hashable, tuple[Any, list[str]]] = {}
+        self._in_numpy = None if rounds_to else numpy_function(graph, node)
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
         """Return the outputs. `values` has the inputs, with None if omitted, then the captures."""
+        if self._in_numpy and getattr(values[0], "dtype", None) == np.float32:
+            with suppress(ValueError, IndexError):  # onnxruntime says what does not fit.
+                return [np.asarray(self._in_numpy(*values))]
         operands = tuple(map(_operand, values))
         given = map(self._resident, range(len(values)), values) if self._is_on_cuda else values
         feeds = [value for value in given if value is not None]

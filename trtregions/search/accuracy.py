@@ -50,6 +50,7 @@ def calibrate_to_floor(
     judge, history = context.judge, context.history
     context.say("calibrating", Stage.CALIBRATION)
     calibration = calibrate(plan, context.evaluator, context.protected, cache)
+    context.builds.wait()  # A model that does not build fails ahead of the long part.
     history.warnings += filter(None, [calibration.warning])
     plan = without_uncalibrated(calibration.plan, calibration.unreached)
     steps = []

@@ -1,5 +1,9 @@
 """Builds a search's plans, against a budget, and replays those that the journal has."""
 
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from trtregions.cost.anchor import anchor_to, on_anchor
@@ -9,17 +13,21 @@ from trtregions.engine.deployment import for_baseline, typed_for
 from trtregions.engine.layers import EngineInfo
 from trtregions.engine.measurements import given_measurement
 from trtregions.engine.options import BuildOptions
+from trtregions.engine.progress import Progress
 from trtregions.errors import BackendError, BuildError, UnfinishedBuildError
 from trtregions.evidence import build as evidence
-from trtregions.graph.model import Graph
+from trtregions.graph.runtime import is_on_cuda
 from trtregions.match.attribute import attribute
 from trtregions.match.attribution import Attribution
 from trtregions.plan.lower import Lowered, lower
 from trtregions.plan.plan import Plan
 from trtregions.predict.deployed import as_deployed
+from trtregions.search.background import in_background
 from trtregions.search.journal import Journal
 from trtregions.search.tracker import Stage, Tracker
 from trtregions.targets.target import Target
+
+_MOST_BYTES_BESIDE_A_BUILD = 1 << 27  # of the weights
 
 
 class Built(NamedTuple):
@@ -37,6 +45,17 @@ class Built(NamedTuple):
         return Meter(self.engine).whole()
 
 
+class _Job(NamedTuple):
+    """What one build needs."""
+
+    step: str  # as the progress calls it
+    lowered: Lowered
+    key: str  # in the journal
+    options: BuildOptions
+    target: Target
+    is_first: bool
+
+
 class Builds:
     """Lowers and builds plans. It is the only place where a search writes ONNX."""
 
@@ -46,6 +65,7 @@ class Builds:
         self.options, self.target, self.left, self.made = options, target, budget, 0
         self._journal, self._say = journal, say
         self._measured = given_measurement(options)
+        self._pending: Callable[[], Built] | None = None
 
     def attempt(self, plan: Plan, what: str) -> Built | None:
         """Build a plan, or return None if the compiler rejects it."""
@@ -56,46 +76,76 @@ class Builds:
 
     def build(self, plan: Plan, what: str) -> Built:
         """Build a plan, which the progress calls `what`. Raise a BuildError if it is rejected."""
+        self.wait()
+        return self._built(self._job(plan, what))
+
+    @contextmanager
+    def meanwhile(self, plan: Plan, what: str) -> Iterator[Callable[[], Built]]:
+        """Build a plan while the block goes on, and yield a function that waits for it.
+
+        The block waits from the start where it would disturb a timing, or double a large memory.
+        """
+        job = self._job(plan, what)
+        is_large = job.lowered.model.constants.total_bytes > _MOST_BYTES_BESIDE_A_BUILD
+        is_timed = self.options.time or self._measured or is_on_cuda()
+        if is_large or is_timed or self._journal.recall(job.key) is not None:
+            built = self._built(job)
+            yield lambda: built
+            return
+        with in_background(functools.partial(_compile, job)) as future:
+            self._pending = functools.cache(lambda: self._built(job, future))
+            try:
+                yield self._pending
+            finally:
+                self._pending = None
+
+    def wait(self) -> None:
+        """Wait for a build that runs meanwhile, and raise its error if it failed."""
+        if self._pending:
+            self._pending()
+
+    def _job(self, plan: Plan, what: str) -> _Job:
         self.made, self.left = self.made + 1, self.left - 1
         step = f"build {self.made}: {what}"
         self._say(step, Stage.BUILD)
         lowered = lower(plan)
-        graph, key = lowered.graph, lowered.model.fingerprint()
         options = self.options if plan.quantizers else for_baseline(self.options)
         target = typed_for(lowered.model, options, self.target)
-        if (outcome := self._journal.recall(key)) is None:
-            outcome = self._outcome(lowered.model, options, target, step)
-            self._journal.record(key, outcome)
+        return _Job(step, lowered, lowered.model.fingerprint(), options, target, self.made == 1)
+
+    def _built(self, job: _Job, running: Future[EngineInfo | BuildError] | None = None) -> Built:
+        """Return a job's engine: from the journal, its `running` compiler or a new one."""
+        if (outcome := self._journal.recall(job.key)) is None:
+            if running:
+                outcome = running.result()
+            else:
+                outcome = _compile(job, lambda _: self._say(job.step, Stage.BUILD))
+            self._journal.record(job.key, outcome)
         if isinstance(outcome, BuildError):
             raise outcome
+        graph = job.lowered.graph
         if outcome.evidence.unbuilt:
             graph = graph.with_input_shapes(outcome.input_shapes)
-        engine = as_deployed(attribute(graph, outcome, target))
-        if self._measured and self.made == 1:  # It is the model that the user measured.
+        engine = as_deployed(attribute(graph, outcome, job.target))
+        if self._measured and job.is_first:  # It is the model that the user measured.
             engine = on_anchor(engine, anchor_to(self._measured, engine))
             self.target = self.target._replace(anchor=engine.target.anchor)
-        return Built(lowered, engine, options)
+        return Built(job.lowered, engine, job.options)
 
-    def _outcome(
-        self, graph: Graph, options: BuildOptions, target: Target, step: str
-    ) -> EngineInfo | BuildError:
-        """Run the compiler. The first build has to succeed, and its failure is explained."""
-        is_first = self.made == 1
-        try:
-            return evidence.build(
-                graph,
-                options,
-                target,
-                lambda _: self._say(step, Stage.BUILD),
-                is_first,
-                around_plugins=True,
-            )
-        except BuildError as error:
-            if is_first:
-                raise
-            if isinstance(error, UnfinishedBuildError):
-                # Callers take a BuildError for a verdict on the edits, so this must not be one.
-                raise BackendError(
-                    f"{error}\nNo edit is blamed for that. Run it again to go on from here."
-                ) from None
-            return error
+
+def _compile(job: _Job, progress: Progress) -> EngineInfo | BuildError:
+    """Run the compiler. The first build has to succeed, and its failure is explained."""
+    model = job.lowered.model
+    try:
+        return evidence.build(
+            model, job.options, job.target, progress, job.is_first, around_plugins=True
+        )
+    except BuildError as error:
+        if job.is_first:
+            raise
+        if isinstance(error, UnfinishedBuildError):
+            # Callers take a BuildError for a verdict on the edits, so this must not be one.
+            raise BackendError(
+                f"{error}\nNo edit is blamed for that. Run it again to go on from here."
+            ) from None
+        return error

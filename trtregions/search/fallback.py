@@ -21,7 +21,7 @@ from trtregions.search.tracker import Stage
 from trtregions.search.trials import Trials
 from trtregions.search.units import Unit, ranked, units_of, with_their_attention
 
-_MOST_SECOND_CHANCES = 4
+_MOST_SECOND_CHANCES, _FEWEST_AT_ONCE = 4, 3
 _NO_RANGE = Reason("no-range", "The data gives their input no range, since it is always 0.")
 _UNREACHED = Reason("no-range", "They lie in a branch that the data never takes.")
 
@@ -105,7 +105,7 @@ class _FallbackSearch:
 
     def run(self) -> Fallback:
         """Return the best choice. It has every unit widened, if nothing less meets the floor."""
-        best = self._pruned(self._shortest_prefix())
+        best = self._pruned(*self._shortest_prefix())
         kept_ms = _saved_ms(best.widened)
         trials = {
             FallbackTrial(_count(units), scores.accuracy, _saved_ms(units) - kept_ms)
@@ -114,8 +114,8 @@ class _FallbackSearch:
         }
         return best._replace(trials=sorted(trials))
 
-    def _shortest_prefix(self) -> Fallback:
-        """Find the fewest of the first units that meet the floor on all batches."""
+    def _shortest_prefix(self) -> tuple[Fallback, list[Unit]]:
+        """Find the fewest of the first units that meet the floor, and those that closed the gap."""
         units, floor = self._units, self._floor
         removed = np.cumsum([0.0, *(max(unit.loss, 1e-12) for unit in units)])
         price = np.cumsum([0.0, *(unit.price for unit in units)])
@@ -129,25 +129,44 @@ class _FallbackSearch:
             return gap
 
         while True:
-            count = bracket.closed(gap_at).high
+            closed = bracket.closed(gap_at)
+            count = closed.high
             best = self._confirmed(units[:count])
             if (gap := floor.gap(best.scores)) <= 0 or count == len(units):
-                return best
+                return best, units[closed.low : count]
             bracket = bracket.with_gap(count, gap)
 
-    def _pruned(self, best: Fallback) -> Fallback:
-        """Quantize some units again, since a late, large gain can make an earlier one needless."""
-        chances = _MOST_SECOND_CHANCES
-        for unit in sorted(best.widened, key=lambda unit: -unit.saved_ms):
-            rest = [other for other in best.widened if other is not unit]
-            fits = unit.loss <= -2 * self._floor.gap(best.scores)
-            is_free = len(with_their_attention(self._units, rest)) == len(rest)
-            if chances and fits and rest and is_free:
-                chances -= 1
-                if self._trials.gap(self._widened(rest)[0]) <= 0:
-                    trial = self._confirmed(rest)
-                    best = trial if self._floor.gap(trial.scores) <= 0 else best
+    def _pruned(self, best: Fallback, last: Container[Unit]) -> Fallback:
+        """Quantize some units again, since a large gain by the `last` can make others needless.
+
+        All that fit into the room under the floor go at once. A loss may be overestimated, so
+        until a trial fails, a single unit may have twice the room.
+        """
+        refused: set[Unit] = set()
+        share, benefit = 1.0, 2.0
+        for _ in range(_MOST_SECOND_CHANCES):
+            room = -self._floor.gap(best.scores)
+            free = [u for u in best.widened if u not in refused and self._is_free(u, best.widened)]
+            chosen = _cheapest([unit for unit in free if unit not in last], share * room)
+            if len(chosen) < _FEWEST_AT_ONCE:
+                fitting = (unit for unit in free if unit.loss <= benefit * room)
+                chosen = sorted(fitting, key=lambda unit: -unit.saved_ms)[:1]
+            rest = [unit for unit in best.widened if unit not in chosen]
+            if not chosen or not rest:
+                break
+            seems_fine = self._trials.gap(self._widened(rest)[0]) <= 0
+            if seems_fine and self._floor.gap((trial := self._confirmed(rest)).scores) <= 0:
+                best = trial
+            elif chosen[1:]:
+                share = sum(unit.loss for unit in chosen) / room / 2
+            else:
+                refused, benefit = refused | {*chosen}, 1.0
         return best
+
+    def _is_free(self, unit: Unit, widened: Sequence[Unit]) -> bool:
+        """Tell whether a unit can be quantized while the others stay as they are."""
+        rest = [other for other in widened if other is not unit]
+        return len(with_their_attention(self._units, rest)) == len(rest)
 
     def _confirmed(self, units: Sequence[Unit]) -> Fallback:
         plan, widened = self._widened(units)
@@ -165,6 +184,12 @@ class _FallbackSearch:
         plan = plan.borrow(wider, reasons) if wider else plan.explain(reasons)
         self._tried.append((plan, widened))
         return plan, widened
+
+
+def _cheapest(units: Sequence[Unit], room: float) -> list[Unit]:
+    """Return the units that save time for the least loss, as far as their losses fit `room`."""
+    paying = sorted((u for u in units if u.saved_ms), key=lambda unit: unit.loss / unit.price)
+    return paying[: np.searchsorted(np.cumsum([unit.loss for unit in paying]), room)]
 
 
 def _count(units: Sequence[Unit]) -> int:

@@ -26,13 +26,18 @@ from trtregions.search.tracker import Stage
 from trtregions.targets import facts
 
 _MOST_TRIALS = 48
+_FEW_BATCHES = 4
+_NEGLIGIBLE = 0.25  # of the loss that the floor allows, for the bound from so few
 _KIND = "convert-to-fp16"
 
 
 def convert_float_model(
-    plan: Plan, protected: Container[str], context: Context, dtype: str
+    plan: Plan, protected: Container[str], context: Context, dtype: str, is_interim: bool = False
 ) -> tuple[Plan, Scores | None]:
-    """Convert a float model so that it meets the floor. One in FP16 or BF16 stays as it is."""
+    """Convert a float model so that it meets the floor. One in FP16 or BF16 stays as it is.
+
+    With `is_interim`, later plans are judged with these types in them, so a few batches will do.
+    """
     judge = context.judge
     half = plan
     if not _is_mixed_already(plan.graph):
@@ -44,6 +49,10 @@ def convert_float_model(
     if not judge or not judge.floor:
         return half, None
     evaluator, floor = judge.evaluator, judge.floor
+    if is_interim and floor.agreement is None:
+        few = evaluator.score_if_finite(half, evaluator.split.search[:_FEW_BATCHES])
+        if few and floor.gap(few) <= (1 - _NEGLIGIBLE) * floor.least_gap < 0:
+            return half, few
     scores = evaluator.score_if_finite(half)
     if scores and floor.gap(scores) <= 0:
         return half, scores

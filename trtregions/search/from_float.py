@@ -4,13 +4,14 @@ import functools
 from dataclasses import replace
 from typing import NamedTuple
 
+from trtregions.accuracy.faults import NotFiniteError
 from trtregions.accuracy.reach import reach_of
 from trtregions.accuracy.scores import Scores
 from trtregions.calibrate.cache import Cache, ranges_for, read_cache
 from trtregions.calibrate.cache_writer import cache_version, write_cache
 from trtregions.engine.deployment import target_for
 from trtregions.engine.input_shapes import largest_shapes, shape_ranges, sized
-from trtregions.errors import InputError
+from trtregions.errors import AccuracyError, InputError
 from trtregions.evidence.build import require_parsed
 from trtregions.graph.load import ModelLike
 from trtregions.graph.model import Graph
@@ -79,19 +80,19 @@ def quantize_model(model: ModelLike, request: Request, settings: Settings) -> Qu
 
     with open_session(request, graph, target, spills_source=True) as session:
         graph = session.graph
-        start, context = _float_start(session, settings, formats, stays_fp32)
-        # The float model is built first, so that one that cannot be built fails early.
-        half = search(start, context) if not formats or request.max_builds > 1 else None
-        contenders: dict[str, Contender] = {
-            codes.name: functools.partial(_in_format, start.plan, codes, settings, cached)
-            for codes in formats
-        }
-        if half and settings.precision == AUTO:
-            winner = fastest(half, contenders | _bf16_contender(start.plan, target))
-        elif half and not formats:
-            winner = Winner(half, settings.precision, "")
-        else:
-            winner = Winner(contenders[settings.precision](context, None), settings.precision, "")
+        plan, context = _float_plan(session, settings, formats, stays_fp32)
+        in_16_bits = functools.partial(_in_16_bits, plan, context, settings, stays_fp32)
+        start = in_16_bits(
+            is_interim=bool(formats) and settings.precision != AUTO and not stays_fp32
+        )
+        try:
+            winner, rival = _best_format(start, context, settings, cached)
+        except (AccuracyError, NotFiniteError):
+            # FP16 itself may be at fault, on a batch that its first check left out.
+            interim, start = start, in_16_bits(is_interim=False)
+            if start.plan.fingerprint() == interim.plan.fingerprint():
+                raise
+            winner, rival = _best_format(start, context, settings, cached)
         finished = session.finish(winner.outcome, is_narrowed=stays_fp32 and target.allows_fp16)
         if settings.save_calib_cache and version and session.samples:
             session.say("writing the calibration cache")
@@ -100,19 +101,36 @@ def quantize_model(model: ModelLike, request: Request, settings: Settings) -> Qu
                 settings.save_calib_cache, graph, session.samples, best.float_reasons, version
             )
     choice = winner.reason if settings.precision == AUTO else None
-    rival = half.best.engine if half and winner.outcome is not half else None
     return Quantized(finished, winner.precision, choice, rival, start.scores)
 
 
-def _float_start(
-    session: Session, settings: Settings, formats: list[Format], stays_fp32: bool
-) -> tuple[Start, Context]:
-    """Return the prepared model in 16 bits, and the context of every search from it.
+def _best_format(
+    start: Start, context: Context, settings: Settings, cached: Cache | None
+) -> tuple[Winner, Attribution | None]:
+    """Search in each format that is asked for. Return the winner, and its FP16 rival's engine."""
+    target, precision = context.builds.target, settings.precision
+    contenders: dict[str, Contender] = {
+        codes.name: functools.partial(_in_format, start.plan, codes, settings, cached)
+        for codes in settings.formats(target)
+    }
+    if not contenders:
+        return Winner(search(start, context), precision, ""), None
+    if precision == AUTO:
+        half = search(start, context)
+        winner = fastest(half, contenders | _bf16_contender(start.plan, target))
+        return winner, None if winner.outcome is half else half.best.engine
+    if context.builds.left < 2:
+        return Winner(contenders[precision](context, None), precision, ""), None
+    with context.builds.meanwhile(start.plan, start.name) as fp16:
+        return Winner(contenders[precision](context, None), precision, ""), fp16().engine
 
-    With `stays_fp32` the builder does the converting, and the plan only names the exceptions.
-    """
+
+def _float_plan(
+    session: Session, settings: Settings, formats: list[Format], stays_fp32: bool
+) -> tuple[Plan, Context]:
+    """Return the prepared model, and the context of every search from it."""
     request, graph = session.request, session.graph
-    kept, half = request.kept_nodes(graph), FP16 if formats else settings.precision
+    kept = request.kept_nodes(graph)
     session.say.expect(Stage.HALVES, Stage.BUILD, *[Stage.CALIBRATION, Stage.BUILD] * bool(formats))
     session.say("folding constants")
     ready = _ready(session, settings, formats, stays_fp32)
@@ -122,10 +140,21 @@ def _float_start(
     # Folding keeps a node's name or else its output.
     names, keys = {node.name for node in kept}, {node.key for node in kept}
     protected = [n.key for n in plan.graph.nodes if n.name in names or n.key in keys]
-    context = session.context(Judge(evaluator, floor) if evaluator else None, protected)
-    narrow, scores = convert_float_model(plan, () if formats else context.protected, context, half)
+    return plan, session.context(Judge(evaluator, floor) if evaluator else None, protected)
+
+
+def _in_16_bits(
+    plan: Plan, context: Context, settings: Settings, stays_fp32: bool, is_interim: bool
+) -> Start:
+    """Convert the prepared model.
+
+    With `stays_fp32` the builder does the converting, and the plan only names the exceptions.
+    """
+    has_formats = bool(settings.formats(context.builds.target))
+    half, protected = (FP16, ()) if has_formats else (settings.precision, context.protected)
+    narrow, scores = convert_float_model(plan, protected, context, half, is_interim)
     plan = replace(plan, fp32_reasons=narrow.fp32_reasons) if stays_fp32 else narrow
-    return Start(plan, f"the {half.upper()} model", scores), context
+    return Start(plan, f"the {half.upper()} model", scores)
 
 
 def _ready(session: Session, settings: Settings, formats: list[Format], stays_fp32: bool) -> Graph:

@@ -18,7 +18,6 @@ from trtregions.engine.options import BuildOptions
 from trtregions.errors import AccuracyError, InputError
 from trtregions.files.lock import sole_writer
 from trtregions.files.outputs import check_output, is_stream
-from trtregions.graph.constants import byte_size
 from trtregions.graph.model import Graph
 from trtregions.graph.save import (
     MOST_BYTES_IN_ONE_FILE,
@@ -171,7 +170,7 @@ def open_session(
 
 def _room_for(graph: Graph, output: Path, least_bytes: int) -> AbstractContextManager[None]:
     """Keep a large model's new constants in files while it is edited."""
-    size, files = sum(map(byte_size, graph.constants.tensors.values())), source_files(graph)
+    size, files = graph.constants.total_bytes, source_files(graph)
     if len(files) == 1 and size < least_bytes:
         return nullcontext()
     if len(files) > 1 or size >= MOST_BYTES_IN_ONE_FILE // 2:  # Folding may copy a tied weight.

@@ -12,7 +12,7 @@ from trtregions.accuracy.sensitivity import telling_batches
 from trtregions.plan.plan import Plan
 from trtregions.search.floor import Floor
 
-_FIRST_LOOK = 4  # batches; each further look doubles them
+_FIRST_LOOK, _NEXT_LOOK = 4, 1.4  # batches, and how each further look multiplies them
 _STANDARD_ERRORS = 2.0
 
 
@@ -22,28 +22,43 @@ class Trials:
     def __init__(self, evaluator: Evaluator, floor: Floor, like: Scores) -> None:
         self._evaluator, self._floor, self._like = evaluator, floor, like
         self._was_fooled = False  # by a plan that passed on a few batches, and not on all
+        self._hardness = _shares_of_loss(like)  # summed over the plans that ran on all batches
 
     def confirm(self, plan: Plan) -> Scores:
         """Score a plan that seems to pass on all batches. Later plans are compared with it."""
-        self._like = self._evaluator.score(plan)
-        self._was_fooled |= self._floor.gap(self._like) > 0
+        self._was_fooled |= self._floor.gap(self._on_all(plan)) > 0
         return self._like
 
     def gap(self, plan: Plan) -> float:
         """Return a plan's gap, as an estimate where a few batches leave no doubt of its sign."""
         like, floor, count = self._like, self._floor, _FIRST_LOOK
-        every = list(dict.fromkeys([*telling_batches(like), *like.batches.tolist()]))
         # A few batches say little of a metric or of a count, such as the task's figure.
         is_smooth = not like.metric and (like.labels <= MEASURED).all()
         may_pass_early = not self._was_fooled and not floor.open_task_demands(like)
-        while is_smooth and 2 * count <= len(every):
-            few = self._evaluator.score(plan, every[:count])
+        # Passing early takes a fair choice of batches. Failing shows first in the hardest.
+        first = telling_batches(like) if may_pass_early else []
+        hardest = sorted(self._hardness, key=self._hardness.__getitem__, reverse=True)
+        every = list(dict.fromkeys([*first, *hardest]))
+        while is_smooth and count * _NEXT_LOOK < len(every):
+            few = self._evaluator.score(plan, every[:count], is_trial=True)
             best, likely, worst = (floor.gap(_extrapolated(few, like, side)) for side in (-1, 0, 1))
             if best > 0 or (worst <= 0 and may_pass_early):
                 return likely
-            count *= 2
-        self._like = self._evaluator.score(plan)
-        return floor.gap(self._like)
+            count = 2 * round(count * _NEXT_LOOK / 2)
+        return floor.gap(self._on_all(plan))
+
+    def _on_all(self, plan: Plan) -> Scores:
+        if (scores := self._evaluator.score(plan, is_trial=True)) is not self._like:
+            self._like = scores
+            for batch, share in _shares_of_loss(scores).items():
+                self._hardness[batch] += share
+        return scores
+
+
+def _shares_of_loss(scores: Scores) -> dict[int, float]:
+    """Return each batch's share of a plan's loss."""
+    losses = np.bincount(scores.batches, 1 - scores.by_part.min(1))
+    return {batch: losses[batch] / max(losses.sum(), 1e-12) for batch in scores.batches.tolist()}
 
 
 def _extrapolated(few: Scores, like: Scores, side: int) -> Scores:
