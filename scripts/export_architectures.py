@@ -5,7 +5,7 @@ Usage: export_architectures.py OUTDIR [NAME ...]   (needs torch, timm, transform
 A family goes through both of PyTorch's exporters, one in FP32 and one in FP16.
 """
 
-import sys
+import argparse
 import zlib
 from pathlib import Path
 
@@ -38,10 +38,14 @@ def jobs():
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*")
+    given = parser.parse_args()
     for group, name, make, dynamo in jobs():
-        path = Path(sys.argv[1], group, f"{name}.{'dynamo' if dynamo else 'traced'}.onnx")
+        path = Path(given.folder, group, f"{name}.{'dynamo' if dynamo else 'traced'}.onnx")
         path.parent.mkdir(parents=True, exist_ok=True)
-        if name in (sys.argv[2:] or [name]) and not path.exists():
+        if name in (given.names or [name]) and not path.exists():
             try:
                 export(str(path), name, make, dynamo)
                 print(path, flush=True)

@@ -3,6 +3,7 @@
 Usage: gpu_report.py OUT.zip        The bundle holds the tests' own small models' layers only.
 """
 
+import argparse
 import importlib.metadata
 import os
 import platform
@@ -51,4 +52,6 @@ def main(bundle):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output")
+    sys.exit(main(parser.parse_args().output))

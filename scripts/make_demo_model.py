@@ -1,10 +1,9 @@
 """Writes a small ResNet with seeded weights, and data for it.
 
-Usage: make_demo_model.py OUTDIR
 float.onnx is as a framework exports it. model.onnx is quantized by hand, with two common mistakes.
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 import numpy as np
@@ -72,11 +71,13 @@ def main(folder):
     plain = ResNet(shape, is_quantized=False).block("block1").block("block2").block("block3")
     flawed = ResNet(shape, is_quantized=True).block("block1", weight_axis=1)
     flawed.block("block2", float_skip=True).block("block3")
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     onnx.save(plain.model(), folder / "float.onnx")
     onnx.save(flawed.model(), folder / "model.onnx")
     np.savez(folder / "calib.npz", x=plain.rng.normal(size=(32, *shape[1:])).astype(np.float16))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    main(parser.parse_args().folder)

@@ -4,9 +4,9 @@ Usage: make_example.py DIR      (needs `pip install transformers`)
 The model is Xenova's export of sentence-transformers/all-MiniLM-L6-v2 (Apache 2.0).
 """
 
+import argparse
 import random
 import shutil
-import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -33,7 +33,9 @@ class Batches(CalibrationDataReader):
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
     folder.mkdir(exist_ok=True)
     shutil.copyfile(hf_hub_download(REPOSITORY, "onnx/model.onnx"), folder / "float.onnx")
     # Python's language reference is English text that every installation has.

@@ -77,7 +77,9 @@ PEERS = {"modelopt": modelopt, "onnxruntime": onnxruntime}
 QUANTIZERS = PEERS | {"nncf": nncf, "awq_clip": awq_clip}
 
 if __name__ == "__main__":
-    if sys.argv[1] in QUANTIZERS:
+    if not sys.argv[1:] or sys.argv[1].startswith("-"):
+        print(__doc__)
+    elif sys.argv[1] in QUANTIZERS:
         QUANTIZERS[sys.argv[1]](*map(Path, sys.argv[2:]))
     else:
         folder = Path(sys.argv[1])

@@ -63,8 +63,10 @@ def test_standard_output_holds_only_the_json(command, cli, save, tmp_path):
 
 def test_the_report_leads_with_the_answer_and_fits_a_screen(cli, save):
     lines = cli("validate", save(WASTEFUL), *MOCK, "--search", "structural").stdout.splitlines()
-    assert [line.split()[0] for line in lines[1:4]] == ["Evidence", "Score", "Kernels"]
-    assert any("conv has Q/DQ but computes in fp16" in line for line in lines)
+    assert lines[0].startswith("Fix wasted-qdq first: it costs an estimated")
+    marks = "Time  ", "conv has Q/DQ but computes in fp16", "Fix: ", "F1"
+    found = [next(i for i, line in enumerate(lines) if mark in line) for mark in marks]
+    assert found == sorted(found) and found[2] < 16
     assert len(lines) < 40
 
 

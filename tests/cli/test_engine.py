@@ -62,7 +62,7 @@ def test_each_reformat_has_a_reason(files):
 def test_findings_need_no_graph(files, cli):
     findings = trtregions.inspect_engine(files[0], profile=files[1]).findings
     assert {(f.code, f.cause, f.count) for f in findings} == {
-        ("unquantized-residual", "", 2),
+        ("unquantized-residual", "", 1),
         ("attention-not-fused", "fp32", 1),
         ("extra-copy", "concat", 1),
         ("extra-copy", "layout", 1),
@@ -112,7 +112,7 @@ def test_validate_opens_with_the_time_and_marks_predictions(save, cli):
     path = save(resnet())
     text = cli("validate", path, "--backend", "predict", "--gpu", "Orin AGX").stdout
     assert "nothing was built" in text and "estimated for AGX Orin" in text and "F1" not in text
-    assert "predicted, likely gain" in text and "By kind" in text
+    assert "predicted, estimated gain" in text and "By kind" in text
     assert (
         "needs a real build"
         in cli("validate", path, "--backend", "predict", "--fail-under", 0.5, code=2).stderr

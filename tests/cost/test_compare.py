@@ -57,7 +57,7 @@ def test_one_model_is_compared_with_its_fp16_self(weights, save, tmp_path):
 
 def test_the_fp16_baseline_computes_the_same_function():
     model = conv_chain(dtype=np.float32)
-    baseline = float_baseline(load_graph(model), real_weights=True)
+    baseline = float_baseline(load_graph(model), real_weights=True, builder_narrows=False)
     assert {node.op for node in baseline.nodes} == {"Cast", "Conv", "Relu"}
     assert cosine(run(baseline.proto)[0], run(model)[0]) > 0.99
 

@@ -116,16 +116,18 @@ def test_one_model_is_answered_in_a_sentence_with_one_float_type():
 
 
 @pytest.mark.rtx
-def test_an_fp32_remainder_does_not_count_against_int8():
+def test_an_fp32_model_is_compared_as_it_is_with_its_converted_copy_beside_it():
     def block(dtype):
         net = Net(dtype, opset=17 if dtype is np.float32 else 21)
         x = net.matmul(net.qdq(net.input(1, 2, 128, 64)), axis=1)
         return net.model(net.attention(x, net.input(1, 2, 64, 128), x))
 
     wide, narrow = (trtregions.compare(block(t), source=RTX) for t in (np.float32, np.float16))
-    assert wide.signals["a"].attention_fused == narrow.signals["a"].attention_fused == 1
-    assert wide.signals["a"].low_precision_ops == 1
-    assert "converted to FP16" in wide.evidence.notes[-1]
+    as_given = trtregions.validate(block(np.float32), RTX).time.estimated_ms
+    assert (wide.signals["a"].estimated_ms, wide.signals["a"].attention_fused) == (as_given, 0)
+    assert wide.a_in_fp16.attention_fused == narrow.signals["a"].attention_fused == 1
+    assert (wide.a_in_fp16.low_precision_ops, narrow.a_in_fp16) == (1, None)
+    assert "2 MatMul" in wide.evidence.notes[-1] and "converted to FP16" in wide.evidence.notes[-1]
 
 
 @pytest.mark.rtx

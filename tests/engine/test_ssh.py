@@ -27,8 +27,10 @@ def eventually(condition):
 
 
 def left_nothing(call):
-    state = Path(f"/proc/{call['pid']}/stat")
-    is_running = state.exists() and ") Z " not in state.read_text()
+    try:
+        is_running = ") Z " not in Path(f"/proc/{call['pid']}/stat").read_text()
+    except OSError:
+        is_running = False
     return not is_running and not Path(call["folder"]).exists()
 
 

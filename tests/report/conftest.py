@@ -36,3 +36,14 @@ def show(browser, tmp_path):
     yield show
     page.close()
     assert problems == []
+
+
+def assert_fits_a_laptop(page, first_card):
+    """The headline, the figures, a card and a row of the table show in 1366x768, unscrolled."""
+    page.set_viewport_size({"width": 1366, "height": 768})
+    for selector in ("h1", ".figure", f"{first_card} b", ".kernels tbody td"):
+        is_seen = """(element) => {
+          const { left, top } = element.getBoundingClientRect();
+          return element.contains(document.elementFromPoint(left + 3, top + 10));
+        }"""
+        assert page.locator(selector).first.evaluate(is_seen), selector

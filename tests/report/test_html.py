@@ -10,6 +10,7 @@ import trtregions
 from tests.graphs import AWKWARD_NAMES, Net, conv_chain, float_cnn, renamed, resnet
 from tests.layers import CLASSIC, MOCK, PREDICT, RTX, float_cnn_layers, profile
 from tests.mistakes import MISTAKES
+from tests.report.conftest import assert_fits_a_laptop
 from trtregions.engine.records import Latency
 from trtregions.report.terminal import Terminal
 
@@ -275,3 +276,66 @@ def test_names_stay_text(show):
     page.click(f"{ROWS}:has-text('Conv') >> nth=0")
     assert AWKWARD_NAMES[0] in page.inner_text(".details")
     assert page.locator("img").count() == 0
+
+
+def test_the_answer_and_the_start_of_the_table_are_in_view_on_a_laptop(show, result):
+    page = show(result)
+    assert page.inner_text("h1") == result.headline
+    assert_fits_a_laptop(page, ".finding")
+
+
+def test_each_place_has_its_own_fix_and_its_kernel_selected(show, result):
+    page = show(result)
+    for index, found in enumerate(result.findings):
+        page.locator(".finding").nth(index).click()
+        for place in found.places[:4]:
+            assert page.inner_text(".details .fix") == f"Fix: {place.fix}"
+            ids = page.eval_on_selector_all(
+                ".kernel.selected", "k => k.map(k => +k.dataset.kernel)"
+            )
+            assert set(ids) == set(place.kernels)
+            assert in_view(page, f"[data-kernel='{place.kernels[0]}']")
+            if found.count > 1:
+                page.click("[aria-label='Next place']")
+
+
+def test_places_with_different_fixes_each_give_theirs(show, capsys):
+    def two_skips(net, x):
+        first = net.relu(net.op("Add", net.qconv(x), x))
+        return net.relu(net.op("Add", net.qconv(first), net.input(1, 32, 16, 16, name="side")))
+
+    result = trtregions.validate(conv_chain(two_skips), PREDICT)
+    (found,) = (each for each in result.findings if each.code == "unquantized-residual")
+    first, second = (place.fix for place in found.places)
+    Terminal(False).validation(result)
+    assert first != second and f"Fix at {found.places[1].nodes[0]}: " in capsys.readouterr().out
+    page = show(result)
+    page.click(".finding:has-text('unquantized-residual')")
+    page.click("[aria-label='Next place']")
+    assert page.inner_text(".details .fix") == f"Fix: {second}"
+
+
+def test_going_back_returns_to_the_same_place(show, result):
+    def state():
+        marked = page.eval_on_selector_all(".selected", "all => all.map((k) => k.outerHTML)")
+        view = page.get_attribute(".canvas > g", "transform")
+        return page.inner_text(".details"), page.locator(".card.active").count(), view, marked
+
+    page = show(result)
+    page.click(".finding:has-text('unquantized-residual')")
+    page.click("[aria-label='Next place']")
+    before = state()
+    for go_back in (page.go_back, page.locator(".back").click):
+        page.click(".details .members button >> nth=0")
+        assert state() != before
+        go_back()
+        expect(page.locator(".position")).to_contain_text("2 of")
+        assert state() == before
+    page.go_forward()
+    expect(page.locator(".position")).to_have_count(0)
+
+
+def test_a_cards_gain_is_marked_as_an_estimate_with_its_gpu_and_shapes(show, result):
+    text = show(result).inner_text(".finding >> nth=0")
+    gpu = "the profiled GPU" if result.time.measured_ms else f"an {result.time.gpu}"
+    assert re.search(rf"estimated gain [\d.]+%, ~.*estimated for {gpu} with \w+ \d+x", text, re.S)

@@ -3,13 +3,16 @@
 import re
 
 import numpy as np
+import onnx
 import pytest
+from playwright.sync_api import expect
 
 import trtregions
 from tests import engines
 from tests.graphs import AWKWARD_NAMES, Net, conv_chain, resnet
 from tests.layers import MOCK, PREDICT, profile
 from tests.mistakes import MISTAKES
+from tests.report.conftest import assert_fits_a_laptop
 from tests.runtime import samples
 
 
@@ -111,7 +114,7 @@ def test_the_quantize_page_shows_the_choices_that_missed_the_floor(show, tmp_pat
     points = page.locator(".trade title").all_text_contents()
     assert (points[0][:4], points[-1][:4]) == ("FP16", "INT8")
     assert points[1].startswith("0 returned to float: ~") and points[1].endswith("(not built)")
-    assert page.locator(".card.edit:has-text('accuracy (')").count() > 0
+    assert page.locator(".card.edit:has-text('return-to-float')").count() == 1
 
 
 @pytest.mark.parametrize("command", ["tune", "quantize", "accuracy"])
@@ -145,3 +148,75 @@ def test_recordings_with_profiles_are_compared_by_their_measured_times(show, sav
     assert "small" in first.inner_text() and "~" not in first.inner_text()
     first.click()
     assert all("small" in names for names in selected(page))
+
+
+@pytest.fixture(params=["made up", "recorded"])
+def engine(request, save):
+    if request.param == "recorded":
+        stem = request.getfixturevalue("shared") / "recordings/rtdetr_qdq_10.7_best"
+        paths = f"{stem}.graph.json", f"{stem}.profile.json"
+    else:
+        layers = engines.layers("a_long_name/" * 20)
+        paths = save({"Layers": layers}, "l.json"), save(profile(layers, engines.TIMES), "p.json")
+    return trtregions.inspect_engine(paths[0], profile=paths[1], gpu="a100")
+
+
+def test_the_engine_page_cuts_nothing_off_and_searches(show, engine):
+    page = show(engine)
+    assert_fits_a_laptop(page, ".finding")
+    is_cut = "all => all.filter((cell) => cell.scrollWidth > cell.clientWidth).length"
+    assert page.eval_on_selector_all(".kernels td, .scroll", is_cut) == 0
+    text = page.inner_text(".kernels")
+    assert all(kernel.name in text and (kernel.reason or "") in text for kernel in engine.kernels)
+    assert "Of peak bandwidth" in text
+    page.fill("input[type=search]", "CONCAT writer")
+    copies = [kernel for kernel in engine.kernels if "Concat, whose" in (kernel.reason or "")]
+    assert page.locator(".kernels tbody tr").count() == len(copies) > 0
+
+
+def test_a_reformats_row_opens_its_reason_and_its_neighbours(show, engine):
+    page = show(engine)
+    at, kernel = next((i, k) for i, k in enumerate(engine.kernels) if k.reason and k.sources)
+    page.click(f"[data-row='{at}']")
+    text = page.inner_text(".details")
+    assert kernel.reason in text
+    assert all(engine.kernels[i].name in text for i in (*kernel.sources, *kernel.sinks))
+    page.click(".details .members button >> nth=0")
+    assert page.get_attribute("tr.selected", "data-row") == str(kernel.sources[0])
+    page.go_back()
+    expect(page.locator("tr.selected")).to_have_attribute("data-row", str(at))
+
+
+def test_an_edit_shows_its_removed_pair_and_its_effects(show, tmp_path):
+    model = conv_chain(lambda net, x: net.op("Add", net.qdq(net.qconv(x)), net.qdq(x)))
+    result = trtregions.tune(model, tmp_path / "out.onnx", PREDICT, calib=samples(model, 8))
+    (edit,) = (edit for edit in result.edits if edit.kind == "remove-pair")
+    (pair,) = edit.pairs
+    written = {node.name for node in onnx.load(tmp_path / "out.onnx").graph.node}
+    assert pair.change == "removed" and written.isdisjoint(pair.nodes)
+    page = show(result)
+    assert_fits_a_laptop(page, ".card.edit")
+    page.click(".card.edit:has-text('remove-pair')")
+    assert "ms estimated" in page.inner_text(".details .effect")
+    assert f"accuracy {edit.accuracy_change:+.2g}" in page.inner_text(".details .effect")
+    assert page.inner_text(".details .pairs") == ", ".join(pair.nodes)
+    assert page.text_content(".pane >> nth=0 >> .culprit title").split() == list(pair.nodes)
+
+
+def test_a_pane_of_a_repaired_model_says_so(show, save, tmp_path):
+    net = Net(np.float32)
+    model = net.model(net.conv(net.input(1, 32, 8, 8)))
+    quantized = trtregions.quantize(model, tmp_path / "a.onnx", PREDICT, calib=samples(model, 4))
+    page = show(quantized)
+    assert_fits_a_laptop(page, ".card.edit")
+    assert page.inner_text(".bar .name >> nth=0").endswith(", converted")
+    path = save(conv_chain(lambda net, x: net.conv(net.qdq(x, zero=3))), "shifted.onnx")
+    page = show(trtregions.tune(path, tmp_path / "out.onnx", PREDICT))
+    assert page.inner_text(".bar .name >> nth=0") == "Repaired: shifted.onnx, repaired"
+
+
+def test_the_answer_of_compare_and_accuracy_is_in_view_on_a_laptop(show):
+    a, b = two_sizes(False), two_sizes(True)
+    assert_fits_a_laptop(show(trtregions.compare(a, b, PREDICT)), ".card.change")
+    model = conv_chain()
+    assert_fits_a_laptop(show(trtregions.measure_accuracy(model, samples(model, 4))), ".card")

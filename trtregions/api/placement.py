@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from trtregions.cost.difference import on_one_gpu, require_one_model
-from trtregions.engine.deployment import for_baseline
+from trtregions.engine.deployment import for_baseline, target_for
 from trtregions.engine.input_shapes import sized
 from trtregions.engine.options import BuildOptions, Recording
 from trtregions.engine.progress import Progress
@@ -76,7 +76,7 @@ def compare(
     ort_libraries: Sequence[PathLike] = (),
     device: str = "auto",
 ) -> Comparison:
-    """Rank two placements of one model. Without `b`, B is `a` with no Q/DQ, and both are FP16.
+    """Rank two placements of one model. Without `b`, B is `a` with no Q/DQ, in FP16.
 
     With `data`, both are also measured against `reference`, as by `measure_accuracy`.
     """
@@ -86,17 +86,16 @@ def compare(
         )
     sources: tuple[Source, Source]
     sources = source if isinstance(source, tuple) else (source or BuildOptions(),) * 2
-    first, notes = load_graph(a), []
-    as_given = first
+    first, halved = load_graph(a), None
     if b is not None:
         second = load_graph(b)
     elif isinstance(sources[0], BuildOptions):
         from trtregions.plan.float_baseline import float_baseline, with_fp16_remainder
 
         original = sized(first, sources[0])
-        second, first = float_baseline(original, sources[0].weights), with_fp16_remainder(original)
-        if first is not original:
-            notes.append("A's FP32 operators were converted to FP16, as B's were.")
+        builder_narrows = target_for(sources[0], original).allows_fp16
+        second = float_baseline(original, sources[0].weights, builder_narrows)
+        halved = with_fp16_remainder(original)
     else:
         raise InputError("Recorded layer info needs both models. Give B's ONNX file too.")
     require_one_model(first, second)
@@ -108,19 +107,23 @@ def compare(
         rival = None if b is None else second
         float_model = None if reference is None else load_graph(reference)
         options = MeasureOptions(task, metric, metric_on, ort_libraries, device)
-        if isinstance(sources[0], BuildOptions):
-            as_given = sized(as_given, sources[0])
+        as_given = sized(first, sources[0]) if isinstance(sources[0], BuildOptions) else first
         with options.operators():
             measured = accuracy_of_both(as_given, rival, data, float_model, options)
     unmeasured = dataclasses.replace(sources[1], latency=None, latency_file=None)  # It is A's.
+    for_b = unmeasured
     if b is None and isinstance(unmeasured, BuildOptions):
-        unmeasured = for_baseline(unmeasured)
+        for_b = for_baseline(unmeasured)
     sides = on_one_gpu(
         engines_for(first, sources[0], progress, second).deployed,
-        engines_for(second, unmeasured, progress, first).deployed,
+        engines_for(second, for_b, progress, first).deployed,
     )
     for side in sides:
         if side.engine.evidence.source == "predicted":
             require_buildable(side.graph, side.target)
     names = (commonest_format(first).dtype.upper(), "FP16") if b is None else ("A", "B")
-    return comparison_of(sides, names, measured, notes)
+    converted = None
+    if halved:
+        converted = engines_for(halved, unmeasured, progress, second).deployed
+        converted = on_one_gpu(sides[0], converted)[1]
+    return comparison_of(sides, names, measured, converted)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
 from trtregions.cost.anchor import on_anchor, own_anchor
-from trtregions.cost.ranking import Meter, Verdict, estimated_ratio, judge
+from trtregions.cost.ranking import MIN_NOISE, Meter, Verdict, estimated_ratio, judge
 from trtregions.cost.records import Estimate, PrecisionChange, Signals
 from trtregions.cost.totals import Costs, with_article
 from trtregions.engine.kernels import Kernel
@@ -77,14 +77,22 @@ def difference(a: Attribution, b: Attribution, labels: tuple[str, str]) -> Diffe
     if verdict.basis == "counts" and _sizes(a) != _sizes(b):
         verdict = Verdict("needs-timing", "The models differ in size, not only in placement.")
     elif verdict.basis == "counts" and estimate and _is_against_float(*signals):
-        verdict = Verdict("needs-timing", "Only a timing can tell.")
+        verdict = Verdict("needs-timing", "")
+    elif verdict.basis == "counts" and estimate and _gain(estimate, verdict.winner) < -MIN_NOISE:
+        verdict = Verdict("needs-timing", f"{verdict.reason[:-1]}, yet its estimate is higher.")
     if estimate and verdict.basis in ("estimate", "counts") and verdict.winner != "same":
         sentence = (
             f"{labels[0]} is estimated at {estimate.low:.2f} to {estimate.high:.2f} of "
             f"{labels[1]}'s time on {with_article(estimate.gpu)}"
         )
-        rest = "." if verdict.basis == "estimate" else f", which settles nothing. {verdict.reason}"
-        verdict = verdict._replace(reason=sentence + rest)
+        if verdict.winner == "needs-timing":
+            sentence += f", so only a timing can tell. {verdict.reason}".rstrip()
+        elif verdict.basis == "counts":  # The estimate then only says how much the gain may be.
+            winner = labels[verdict.winner == "b"]
+            sentence = f"{winner}{verdict.reason[1:]} {_likely_gain(estimate, verdict.winner)}"
+        else:
+            sentence += "."
+        verdict = verdict._replace(reason=sentence)
 
     counterpart = counterparts(a.graph, b.graph)
     names = {other.id: a.graph.nodes[i].name for i, other in counterpart.items()}
@@ -97,6 +105,18 @@ def difference(a: Attribution, b: Attribution, labels: tuple[str, str]) -> Diffe
         if (other := counterpart.get(node.id)) and a.precision_of(node) != b.precision_of(other)
     ]
     return Difference(verdict, signals, estimate, only_a, only_b, precisions)
+
+
+def _gain(estimate: Estimate, winner: str) -> float:
+    """Return the share of the loser's time that the winner is estimated to save."""
+    return {"a": 1 - estimate.ratio, "b": 1 - 1 / estimate.ratio}.get(winner, 0.0)
+
+
+def _likely_gain(estimate: Estimate, winner: str) -> str:
+    gain, gpu = _gain(estimate, winner), with_article(estimate.gpu)
+    if gain < MIN_NOISE:
+        return f"The gain is too small to estimate on {gpu}."
+    return f"The gain is estimated at {gain:.0%} on {gpu}; only a timing can give its size."
 
 
 def _estimate(a: Attribution, b: Attribution, signals: tuple[Signals, Signals]) -> Estimate | None:

@@ -65,6 +65,8 @@ class KernelDetails(KernelInfo):
     compute_share: float | None  # of the GPU's peak, where the time is measured and the GPU known
     bandwidth_share: float | None
     reason: str | None  # why a Reformat or copy exists
+    sources: Sequence[int] = ()  # the kernels that it reads from, by their place in the list
+    sinks: Sequence[int] = ()  # those that read it
 
 
 @dataclass(frozen=True)

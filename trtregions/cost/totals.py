@@ -35,8 +35,8 @@ class Costs:
     ) -> None:
         self.kernels, self.target, self.gpu = kernels, target, target.likely_gpu
         self._evidence = evidence
-        was_built_here = evidence.source != "file" or bool(evidence.recorded_from)
-        self.works: list[Work] = [work_of(kernel, graph, was_built_here) for kernel in kernels]
+        self._was_built_here = evidence.source != "file" or bool(evidence.recorded_from)
+        self.works: list[Work] = [work_of(k, graph, self._was_built_here) for k in kernels]
         self._graph, self._scale = graph, target.anchor.scale if target.anchor else 1.0
         is_modelled = target.compiler == "tensorrt" and (
             evidence.compiler == "rtx" or evidence.is_predicted
@@ -93,7 +93,7 @@ class Costs:
             estimated_ms=self.estimated_ms(),
             basis="profile" if self.is_measured else None if total is None else "estimate",
             by_kind=self._split(lambda kernel: self.works[kernel.id].kind),
-            by_precision=self._split(precision_class),
+            by_precision=self._split(self.precision_class),
             gpu=self.gpu.name,
             error=FITTED.errors[self.error_basis].median,
             notes=tuple(self.caveats()),
@@ -103,6 +103,26 @@ class Costs:
             gaps=tuple(self.gaps),
             scale=self.target.anchor.scale if self.target.anchor else None,
         )
+
+    def precision_class(self, kernel: Kernel) -> str:
+        """Return the label under which a kernel's time is split by precision.
+
+        A reformat stands between two precisions or layouts and computes in none, so it has its own.
+        """
+        kind = self.works[kernel.id].kind
+        return kind if kind == "reformat" else kernel.precision or "unknown"
+
+    @cached_property
+    def conditions(self) -> str:
+        """What an estimated gain holds for: the GPU or the profile, and the inputs' shapes."""
+        graph = self._graph
+        if graph and (self._was_built_here or not self.kernels[0].layer.inputs):
+            shapes = [(name, graph.shape(name) or ()) for name in graph.inputs]
+        else:  # A recording may have other sizes than its graph.
+            shapes = [("input", tensor.dims) for tensor in self.kernels[0].layer.inputs[:1]]
+        spelled = [f"{n} {'x'.join(str(d or '?') for d in dims)}" for n, dims in shapes if dims]
+        gpu = "the profiled GPU" if self.is_measured else with_article(self.gpu.name)
+        return f"{gpu} with {listing(spelled, 2)}" if spelled else gpu
 
     def caveats(self) -> list[str]:
         """Return notes on what the estimates leave out or assume."""
@@ -195,11 +215,3 @@ def with_article(gpu_name: str) -> str:
     return (
         f"{'an' if gpu_name[:1] in ('AEFHILMNORSX' if is_spelled else 'AEIO') else 'a'} {gpu_name}"
     )
-
-
-def precision_class(kernel: Kernel) -> str:
-    """Return the label under which a kernel's time is split by precision.
-
-    A Reformat stands between two precisions or layouts and computes in none, so it has its own.
-    """
-    return "reformat" if kernel.layer.is_reformat else kernel.precision or "unknown"

@@ -1,6 +1,7 @@
 """Works out what a kernel has to do: its kind, multiply-adds and bytes."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,14 +11,13 @@ from trtregions.graph import dtypes, ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 
-KINDS = ("convolution", "gemm", "attention", "pointwise", "pooling", "reformat", "plugin", "other")
 _KIND_BY_WORD = {
     "plugin": "plugin", "pool": "pooling", "pointwise": "pointwise", "elementwise": "pointwise",
     "scale": "pointwise", "activation": "pointwise", "unary": "pointwise", "softmax": "pointwise",
-    "reduce": "pointwise", "shuffle": "reformat", "slice": "reformat", "padding": "reformat",
-    "copy": "reformat", "cast": "reformat", "concat": "reformat",
+    "reduce": "pointwise", "shuffle": "copy", "slice": "copy", "padding": "copy",
+    "copy": "copy", "cast": "copy", "concat": "copy",
 }  # fmt: skip
-_QUANTIZING_STEMS = ("MulMinMaxRounCast", "MulMinMaxRouCas")
+_QUANTIZES, _DEQUANTIZES = re.compile("MulMinMax(?:Roun?)?Cast?"), re.compile("Cast?Mul")
 
 
 class Work(NamedTuple):
@@ -76,21 +76,38 @@ def _kind(layer: Layer, nodes: Sequence[Node]) -> str:
     kinds, lowered = {node.op for node in nodes}, layer.type.lower()
     if layer.is_opaque:
         return "other"
+    if layer.is_reformat:
+        return "reformat"
     if layer.is_attention:
         return "attention"
     if not kinds.isdisjoint(ops.CONV_MATMUL):
         return "gemm" if kinds.isdisjoint(ops.CONV) else "convolution"
+    if _vector_length(layer):
+        return "gemm"
     if layer.multiplies:
         convolves = "conv" in lowered or "correlation" in lowered or "Fc" not in layer.stems
         is_gemm = lowered in ("gemm", "matrixmultiply") or not convolves or _is_dense(layer)
         return "gemm" if is_gemm else "convolution"
-    stems = layer.stems
-    for quantizing in _QUANTIZING_STEMS:
-        stems = stems.replace(quantizing, "Cast")
-    if layer.is_reformat or ONLY_MOVES.fullmatch(stems) or (kinds and kinds <= ops.ONLY_CONVERTS):
-        return "reformat"
+    # A kernel may do a part of a node that has its home elsewhere, so its own name counts first.
+    is_known_by_nodes = not layer.type or layer.is_predicted
+    if _only_converts(layer) or (is_known_by_nodes and kinds and kinds <= ops.ONLY_CONVERTS):
+        return "copy"
     found = next((kind for word, kind in _KIND_BY_WORD.items() if word in lowered), None)
-    return found or ("pointwise" if layer.is_myelin and "Top" not in stems else "other")
+    return found or ("pointwise" if layer.is_myelin and "Top" not in layer.stems else "other")
+
+
+def _only_converts(layer: Layer) -> bool:
+    """Tell whether a generated kernel only copies, reorders, casts, quantizes or dequantizes."""
+    stems = _QUANTIZES.sub("Cast", layer.stems)
+    if any(tensor.dtype in dtypes.LOW_PRECISION for tensor in layer.inputs):
+        stems = _DEQUANTIZES.sub("Cast", stems)
+    return bool(ONLY_MOVES.fullmatch(stems))
+
+
+def _vector_length(layer: Layer) -> int | None:
+    """Return the length of the vector, if a generated kernel multiplies one with a matrix."""
+    columns = (t.dims[0] for t in layer.inputs if len(t.dims) == 2 and t.dims[1] == 1)
+    return next(columns, None) if layer.stems.startswith("MulSum") and layer.outputs else None
 
 
 def _is_dense(layer: Layer) -> bool:
@@ -121,6 +138,8 @@ def _from_layer(
         return None, listed or None, None
     if kind == "attention":
         return _attention_macs(layer), listed, None
+    if length := _vector_length(layer):
+        return length * layer.outputs[0].size, listed, None
     if layer.is_myelin and kind == "gemm":
         macs, unlisted = _gemm_macs(layer)
         return macs, listed + _bytes(unlisted, precision), None

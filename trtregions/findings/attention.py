@@ -164,7 +164,7 @@ def complete_float_blocks(attribution: Attribution, steps: Steps) -> Iterator[Mo
     """Quantize a fused float block among fused 8-bit ones, which has probably lost its pairs."""
     fused = list(filter(attribution.is_fused, attention_blocks(attribution.graph)))
     if any(attribution.is_low_precision(block.scores) for block in fused):
-        for block in fused:
+        for block in (each for each in fused if not each.has_constant_query(attribution.graph)):
             if not attribution.is_low_precision(block.scores):
                 reason = f"The attention around {block.softmax.name} is the odd one in float."
                 yield _completion(reason, block, steps)

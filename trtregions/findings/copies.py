@@ -22,6 +22,7 @@ def copies(attribution: Attribution) -> Iterator[Site]:
         at_edge = any(t.name in graph.inputs for t in layer.inputs) or any(
             t.name in graph.outputs for t in layer.outputs
         )
+        at_edge |= kernel.id == 0 and not layer.inputs
         if layer.is_reformat and concat:
             yield _concat_copy(attribution, kernel, concat)
         elif layer.is_predicted:

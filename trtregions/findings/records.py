@@ -6,6 +6,19 @@ SEVERITIES = ("error", "warning", "note")
 
 
 @dataclass(frozen=True)
+class Place:
+    """One place of a finding, with the fix that applies there."""
+
+    message: str
+    fix: str
+    nodes: tuple[str, ...]
+    qdq: tuple[str, ...]
+    kernels: tuple[int, ...]  # of the deployed engine
+    tensor: str | None  # that has the fault, where the Q/DQ nodes do not show it
+    gain_ms: float | None
+
+
+@dataclass(frozen=True)
 class Finding:
     """One kind of fault, with its fix and every place where it occurs."""
 
@@ -23,3 +36,5 @@ class Finding:
     basis: str  # evidence, predicted, graph or data
     gain_ms: float | None  # an estimate of what the fix saves
     gain_share: float | None  # the same, as a share of the engine's time
+    gain_for: str | None = None  # the GPU and the shapes that the gain is estimated for
+    places: tuple[Place, ...] = ()  # the costliest first

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from trtregions.cost.savings import Saving, gain_ms
 from trtregions.cost.totals import Costs
 from trtregions.engine.kernels import Kernel
-from trtregions.findings.records import Finding
+from trtregions.findings.records import Finding, Place
 from trtregions.graph.node import Node
 
 
@@ -37,7 +37,9 @@ def group_sites(sites: Iterable[Site], costs: Costs | None) -> list[Finding]:
 
     Errors come first, then the largest likely gain; where no time is known, the most bytes.
     """
-    groups = _grouped(sites)
+    groups = defaultdict(list)
+    for site in sites:
+        groups[site.code, site.cause, site.severity, site.basis].append(site)
     total = costs.total_ms() if costs else None
     findings = [_merge(group, costs if total else None, total) for group in groups.values()]
     return sorted(
@@ -49,23 +51,6 @@ def group_sites(sites: Iterable[Site], costs: Costs | None) -> list[Finding]:
             f.severity == "note",
         ),
     )
-
-
-def places_of(findings: Iterable[Finding], sites: Iterable[Site], costs: Costs) -> list[list[Site]]:
-    """Return the sites that each finding was made from, the costliest first."""
-    groups, known = _grouped(sites), costs if costs.total_ms() else None
-    return [_ranked(groups.get(_key(found), ()), known) for found in findings]
-
-
-def _key(found: Site | Finding) -> tuple[str, ...]:
-    return found.code, found.cause, found.severity, found.basis
-
-
-def _grouped(sites: Iterable[Site]) -> dict[tuple[str, ...], list[Site]]:
-    groups = defaultdict(list)
-    for site in sites:
-        groups[_key(site)].append(site)
-    return groups
 
 
 def _gain(sites: Iterable[Site], costs: Costs | None) -> float:
@@ -102,4 +87,13 @@ def _merge(sites: list[Site], costs: Costs | None, total_ms: float | None) -> Fi
         basis=first.basis,
         gain_ms=saved,
         gain_share=saved / total_ms if saved is not None and total_ms else None,
+        gain_for=costs.conditions if costs and saved else None,
+        places=tuple(_place(site, costs) for site in sites),
     )
+
+
+def _place(site: Site, costs: Costs | None) -> Place:
+    nodes, qdq = (tuple(node.name for node in own) for own in (site.nodes, site.qdq))
+    kernels = tuple(kernel.id for kernel in site.kernels)
+    gain = _gain([site], costs) if costs and kernels else None
+    return Place(site.message, site.fix, nodes, qdq, kernels, site.tensor or None, gain)

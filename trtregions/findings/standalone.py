@@ -33,8 +33,11 @@ def standalone_qdq(attribution: Attribution) -> Iterator[Site]:
     """Find the kernels that only quantize or dequantize, each with its cause."""
     graph = attribution.graph
     for kernel in attribution.kernels:
-        qdq = [node for node in attribution.members(kernel) if node.op in ops.QDQ]
-        if not qdq or not only_converts(attribution, kernel):
+        # The builder may clone a Q for each reader, and only one clone is its home.
+        is_clone = kernel.layer.origin == "QDQ" and not kernel.nodes
+        held = (graph.nodes[i] for i in (kernel.mentions if is_clone else kernel.nodes))
+        qdq = [node for node in held if node.op in ops.QDQ]
+        if not qdq or not (is_clone or only_converts(attribution, kernel)):
             continue
         node = qdq[0]
         if node.op in ops.DYNAMIC_QUANTIZE:

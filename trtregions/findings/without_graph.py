@@ -2,9 +2,10 @@
 
 import dataclasses
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from trtregions.cost.savings import in_8_bits, narrowed, removed
+from trtregions.cost.savings import Saving, in_8_bits, narrowed, removed
 from trtregions.cost.totals import Costs
 from trtregions.engine.kernels import Kernel
 from trtregions.engine.layers import LayerTensor
@@ -63,6 +64,8 @@ def _reason(kernel: Kernel, wiring: Wiring) -> str:
         return "Copies an input of a Concat, whose writer could not write in place."
     if change == "slice":
         return "Copies a part out of a larger tensor."
+    if _is_models_own(kernel):
+        return f"Runs the model's own {_short(layer.mentions[0])}, which no neighbour took in."
     read, written = (_form(side[0]) if side else "" for side in (layer.inputs, layer.outputs))
     named = _NEIGHBOUR.match(layer.name)
     reader = _short(sinks[0].layer.name) if sinks else None
@@ -89,6 +92,11 @@ def _reason(kernel: Kernel, wiring: Wiring) -> str:
     if reader and writer:
         return f"{action}, because {reader} cannot read what {writer} writes."
     return f"{action}, for {reader}." if reader else f"{action}, after {writer or 'its writer'}."
+
+
+def _is_models_own(kernel: Kernel) -> bool:
+    """Tell whether a generated kernel runs a Transpose that the model asks for."""
+    return bool(kernel.layer.mentions) and kernel.layer.stems.startswith("Tra")
 
 
 def _form(tensor: LayerTensor) -> str:
@@ -159,7 +167,11 @@ def _float_islands(kernels: Sequence[Kernel], wiring: Wiring, costs: Costs) -> I
 
 
 def _float_results(kernels: Sequence[Kernel], wiring: Wiring, costs: Costs) -> Iterator[Site]:
-    """Yield a site for each 8-bit convolution that writes float for another kernel."""
+    """Yield a site for each float skip, and each other 8-bit convolution that writes float.
+
+    A convolution that only writes a skip belongs to the site of the one that adds it.
+    """
+    writers: dict[int, list[Saving]] = defaultdict(list)  # what they save, by the adding kernel
     for kernel in kernels:
         layer, sinks = kernel.layer, wiring.sinks[kernel.id]
         is_conv = costs.works[kernel.id].kind == "convolution"
@@ -174,21 +186,14 @@ def _float_results(kernels: Sequence[Kernel], wiring: Wiring, costs: Costs) -> I
             *removed(dequantized + quantizing),
         ]
         name = _short(layer.name)
-        is_skip = any(k.layer.multiplies and k.precision in dtypes.LOW_PRECISION for k in sinks)
-        if (floats(layer.inputs) and not dequantized) or is_skip:
-            role = (
-                "reads a float skip" if floats(layer.inputs) else "writes another's skip in float"
-            )
-            yield Site(
-                "unquantized-residual",
-                "",
-                f"The 8-bit convolution {name} {role}.",
-                "Put a Q/DQ pair on the skip input of each residual Add.",
-                [],
-                savings=savings,
-            )
+        adders = [k for k in sinks if k.layer.multiplies and k.precision in dtypes.LOW_PRECISION]
+        if floats(layer.inputs) and (adders or not dequantized):
+            yield _float_skip(kernel, writers.pop(kernel.id, []) + savings)
+        elif adders:
+            writers[adders[0].id] += savings
         else:
             reader = next((k for k in sinks if k not in converting), sinks[0])
+            requantizes = any(narrow(k.layer.outputs) and not k.layer.multiplies for k in sinks)
             yield Site(
                 "conv-writes-float",
                 "float-reader",
@@ -197,8 +202,15 @@ def _float_results(kernels: Sequence[Kernel], wiring: Wiring, costs: Costs) -> I
                 "If that reader can take 8 bits, put one Q/DQ pair ahead of it, for all readers.",
                 [],
                 savings=savings,
-                severity="warning" if dequantized or quantizing else "note",
+                severity="warning" if dequantized or requantizes else "note",
             )
+    yield from (_float_skip(kernels[adder], savings) for adder, savings in writers.items())
+
+
+def _float_skip(adder: Kernel, savings: list[Saving]) -> Site:
+    message = f"The 8-bit convolution {_short(adder.layer.name)} reads a float skip."
+    fix = "Put a Q/DQ pair on the skip input of its residual Add."
+    return Site("unquantized-residual", "", message, fix, [], savings=savings)
 
 
 def _conversions(kernels: Sequence[Kernel], wiring: Wiring) -> Iterator[Site]:
@@ -209,6 +221,8 @@ def _conversions(kernels: Sequence[Kernel], wiring: Wiring) -> Iterator[Site]:
     for kernel in kernels:
         at_edge = wiring.reads_an_input(kernel) or wiring.writes_an_output(kernel)
         if not kernel.layer.only_moves or (at_edge and _change(kernel) not in ("concat", "slice")):
+            continue
+        if _is_models_own(kernel):
             continue
         change, reason = _change(kernel), _reason(kernel, wiring)
         message = f"{_short(kernel.layer.name)}: {reason[0].lower()}{reason[1:]}"

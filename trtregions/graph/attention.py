@@ -27,6 +27,10 @@ class Attention(NamedTuple):
         """The MatMul inputs at which query, key, probabilities and value enter."""
         return [(matmul, i) for matmul in (self.scores, self.context) for i in (0, 1)]
 
+    def has_constant_query(self, graph: Graph) -> bool:
+        """Tell whether the query is learned, as in a DETR's first decoder layer."""
+        return not graph.is_activation(self.scores.input(0))
+
     def head_size(self, graph: Graph) -> int | None:
         """Return the size of the query's last axis, or None if it is unknown."""
         shape = graph.shape(self.scores.input(0))
@@ -53,8 +57,15 @@ def block_around(graph: Graph, softmax: Node) -> Attention | None:
     return Attention(back[-1], tuple(reversed(back[:-1])), softmax, tuple(ahead[:-1]), ahead[-1])
 
 
+def _takes_no_weight(graph: Graph, matmul: Node, is_scores: bool) -> bool:
+    """Tell whether both operands are activations, or else the first is a constant query."""
+    left, right = map(graph.is_activation, matmul.inputs)
+    has_heads = len(graph.shape(matmul.input(0)) or ()) > 2
+    return right and (left or (is_scores and has_heads))
+
+
 def _path_to_matmul(graph: Graph, start: Node, forward: bool) -> list[Node]:
-    """Return the shortest path to a MatMul of two activations, without `start`."""
+    """Return the shortest path to one of attention's MatMuls, without `start`."""
     paths: list[list[Node]] = [[]]
     seen = {start.id}
     for path in paths:
@@ -63,7 +74,7 @@ def _path_to_matmul(graph: Graph, start: Node, forward: bool) -> list[Node]:
             if node.id in seen or node.id not in graph.working:
                 continue
             seen.add(node.id)
-            if node.op == "MatMul" and len(graph.activations(node)) == 2:
+            if node.op == "MatMul" and _takes_no_weight(graph, node, is_scores=not forward):
                 return [*path, node]
             if (
                 node.op in ops.INSIDE_ATTENTION

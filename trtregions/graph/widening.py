@@ -9,6 +9,7 @@ from trtregions.graph import constants, dtypes, ops
 from trtregions.graph.load import derived_graph
 from trtregions.graph.model import Graph
 from trtregions.graph.names import FreshNames
+from trtregions.graph.node import Node
 from trtregions.graph.protos import model_without
 from trtregions.graph.subgraphs import flattened
 
@@ -76,3 +77,9 @@ def _widened(tensor: TensorProto, graph: Graph, halves: Container[int]) -> Tenso
     if whole.data_type not in halves:
         return whole
     return numpy_helper.from_array(numpy_helper.to_array(whole).astype(np.float32), whole.name)
+
+
+def fp32_operators(graph: Graph) -> list[Node]:
+    """Return the nodes that compute in FP32."""
+    computing = graph.working_nodes((ops.COMPUTES | ops.HEAVY) - ops.CAST)
+    return [node for node in computing if graph.dtype(node.output) == "fp32"]

@@ -5,6 +5,7 @@ from trtregions.graph import ops
 from trtregions.graph.load import without_functions
 from trtregions.graph.model import Graph
 from trtregions.graph.subgraphs import flattened
+from trtregions.graph.widening import fp32_operators
 from trtregions.plan.attention import without_quantized_attention
 from trtregions.plan.half_precision import with_halves
 from trtregions.plan.lift import lift
@@ -14,11 +15,18 @@ from trtregions.plan.plan import Plan
 
 def baseline_plan(graph: Graph) -> Plan:
     """Return the plan of a model without its pairs, in FP16."""
-    return with_halves(lift(without_quantized_attention(without_functions(graph))).only([]), {})
+    return with_halves(_without_pairs(graph), {})
 
 
-def float_baseline(graph: Graph, real_weights: bool) -> Graph:
-    """Return a quantized model without its pairs, in FP16."""
+def _without_pairs(graph: Graph) -> Plan:
+    return lift(without_quantized_attention(without_functions(graph))).only([])
+
+
+def float_baseline(graph: Graph, real_weights: bool, builder_narrows: bool) -> Graph:
+    """Return a quantized model without its pairs, in FP16.
+
+    Where the builder narrows an FP32 model, it does so here too, so that no Cast counts against it.
+    """
     if not any(node.op in ops.QDQ for node in flattened(graph).nodes):
         raise InputError(
             f"{graph.label} has no Q/DQ nodes. Give a second model to compare it with."
@@ -28,15 +36,13 @@ def float_baseline(graph: Graph, real_weights: bool) -> Graph:
             graph.constants.require(graph.constants.tensors.values())
         except InputError as error:
             raise InputError(f"{error} Or compare the graphs alone: --no-weights.") from None
-    baseline = lower(baseline_plan(graph)).model
+    baseline = lower(_without_pairs(graph) if builder_narrows else baseline_plan(graph)).model
     baseline.label = f"{graph.label} without Q/DQ, in FP16"
     return baseline
 
 
-def with_fp16_remainder(graph: Graph) -> Graph:
-    """Return a model with its pairs, and all else in FP16. It is `graph` if nothing is FP32."""
-    flat = flattened(graph)
-    computing = flat.working_nodes((ops.COMPUTES | ops.HEAVY) - ops.CAST)
-    if not any(flat.dtype(node.output) == "fp32" for node in computing):
-        return graph
+def with_fp16_remainder(graph: Graph) -> Graph | None:
+    """Return a model with its pairs, and all else in FP16. It is None if nothing is FP32."""
+    if not fp32_operators(flattened(graph)):
+        return None
     return lower(with_halves(lift(without_functions(graph)), {})).model

@@ -57,6 +57,10 @@ class Move:
         return [each for each in new if each.group.scale is None and not each.site]
 
     @property
+    def edges(self) -> list[Edge]:
+        return [edge for step in self.steps for edge in step.edges]
+
+    @property
     def nodes(self) -> list[Node]:
         """The nodes that it is about, and those that it changes."""
         changed = (node for step in self.steps for node in step.nodes)

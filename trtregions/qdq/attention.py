@@ -52,6 +52,8 @@ def fits_8_bits(graph: Graph, block: Attention, codes: Format, target: Target) -
 
     Return None where the kernel's limits or the block's sizes are unknown.
     """
+    if block.has_constant_query(graph):
+        return False  # Only the float kernel is known to take one.
     return takes_sizes(block.head_size(graph), block.lengths(graph), codes, target)
 
 

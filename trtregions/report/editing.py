@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from trtregions.report import edit_groups, wording
 from trtregions.report import editing_words as words
-from trtregions.report import wording
 from trtregions.report.screen import Screen
 from trtregions.text.phrases import count, listing
 
@@ -59,11 +59,12 @@ class EditingTerminal(Screen):
 
     def quantization(self, result: Quantization) -> None:
         self._outcome(result)
-        for title, groups in words.exemptions(result).items():
+        for title, groups in edit_groups.exempt(result).items():
             self._exemptions(title, groups)
         speedups = [edit for edit in result.edits if edit.purpose == "speed"]
         self._edits(result.edits if self._verbose else speedups, result.skipped)
-        self.findings(result.findings, "Findings", 3)
+        if result.findings:
+            self.findings(result.findings, "Findings", 3)
 
     def _outcome(self, result: Tuning | Quantization) -> None:
         self._warnings([warning for warning in result.warnings if warning != result._too_few])
@@ -74,7 +75,7 @@ class EditingTerminal(Screen):
             self._field("Warning", (result._too_few, "yellow"))
         self.gap()
         self._evidence(result.evidence)
-        self._field("Deploys", wording.deployment(result.deployment, result.after.kernels))
+        self._field("Deploys", wording.deployed_engine(result.deployment, result.after.kernels))
         for label, text in words.background(result):
             self._field(label, text)
         columns = words.columns(result)
@@ -89,27 +90,36 @@ class EditingTerminal(Screen):
             self._table(header, self._first(rows, 6))
             self._rest(rows, 6)
 
-    def _exemptions(self, title: str, groups: Sequence[Exemption]) -> None:
-        if groups:
-            self._heading(title)
-        for group in self._first(groups, 6):
-            shown = len(group.nodes) if self._verbose else 2
-            self._line((f"  {group.cause}", "bold"), f" ({listing(group.nodes, shown)})")
-            self._line(f"    {group.reason}")
-        self._rest(groups, 6)
+    def _exemptions(self, title: str, groups: Sequence[Sequence[Exemption]]) -> None:
+        self._heading(title)
+        for group in groups:
+            nodes = [node for each in group for node in each.nodes]
+            shown = len(nodes) if self._verbose else 2
+            self._line((f"  {group[0].cause}", "bold"), f" ({listing(nodes, shown)})")
+            self._reasons(group)
 
     def _edits(self, kept: Sequence[KeptEdit], skipped: Sequence[SkippedEdit]) -> None:
         if kept:
             self._heading("Edits")
-        for edit in kept:
-            self._line((f"  {edit.kind}", "bold green"), f" ({words.effect(edit)})")
-            self._line(f"    {edit.reason}")
-        for why, number in Counter(edit.why for edit in skipped).items():
-            self._heading(f"Skipped {count(number, 'edit')}: {words.SKIP_REASONS[why]}")
-            group = [edit for edit in skipped if edit.why == why]
-            for left in self._first(group, 3):
-                self._line(f"  {left.kind}: {left.reason}")
-            self._rest(group, 3)
+        for edits in edit_groups.kept(kept):
+            self._line((f"  {edits[0].kind}", "bold green"), f" ({edit_groups.effect(edits)})")
+            self._reasons(edits)
+            for change, pairs in edit_groups.pairs(edits).items():
+                names = listing([pair[0] for pair in pairs], len(pairs) if self._verbose else 1)
+                self._line((f"    {change}: {names}", "dim"))
+        for why, groups in itertools.groupby(edit_groups.skipped(skipped), lambda own: own[0].why):
+            number = count(sum(edit.why == why for edit in skipped), "edit")
+            self._heading(f"Skipped {number}: {edit_groups.SKIP_REASONS[why]}")
+            for left in groups:
+                self._line(f"  {left[0].kind} ({count(len(left), 'place')})")
+                self._reasons(left)
+
+    def _reasons(
+        self, group: Sequence[KeptEdit] | Sequence[SkippedEdit] | Sequence[Exemption]
+    ) -> None:
+        every = dict.fromkeys(each.reason for each in group)
+        for reason in every if self._verbose else [edit_groups.reason(group)]:
+            self._line(f"    {reason}")
 
     def _losses(self, title: str, losses: Sequence[Sensitivity], are_pairs: bool) -> None:
         if losses:

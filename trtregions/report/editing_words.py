@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from trtregions.qdq.formats import WRITABLE
-from trtregions.report import wording
+from trtregions.results.headlines import TASK_FIGURES
 from trtregions.results.types import Quantization, Tuning
 from trtregions.text.phrases import count, listing, rounded_down
 
 if TYPE_CHECKING:
     from trtregions.accuracy.records import OutputAccuracy, TaskAgreement
     from trtregions.cost.records import Signals
-    from trtregions.search.records import Exemption, KeptEdit
     from trtregions.verify.records import EngineCheck
 
 _UNTIMED = "nothing was timed; only edits that clearly improve the engine were kept"
@@ -24,15 +22,6 @@ _TIMINGS = {
     None: "measured, but there is no build of the FP16 model to compare with",
 }
 CLASS_HEADER = ["Class", "IoU", "At least", "Positions"]
-SKIP_REASONS = {
-    "needs-calib": "they need the range of a tensor, which --calib data.npz would give",
-    "no-range": "the calibration data leaves a tensor at zero or infinite, so it has no range",
-    "accuracy": "they would cost accuracy; a lower --min-accuracy allows that",
-    "similarity": "the outputs would fall below --min-similarity",
-    "protected": "--keep protects the nodes, or they lie inside a function or behind a plugin",
-    "build-failed": "the build failed",
-    "budget": "no build was left; raise --max-builds",
-}
 
 
 def outcome(result: Tuning | Quantization) -> str:
@@ -51,15 +40,6 @@ def outcome(result: Tuning | Quantization) -> str:
     share = f"{others.pop(result.precision, 0)} of {total} Conv and MatMul in {name}"
     share += "".join(f" and {number} in {other.upper()}" for other, number in others.items())
     return f"Wrote {result.output}, with {share}, after {builds}."
-
-
-def exemptions(result: Quantization) -> dict[str, Sequence[Exemption]]:
-    """Return the nodes that have more bits than were asked for, under their headings."""
-    return {
-        "Left in 8 bits": result.fallback_layers,
-        "Left in float": result.float_layers if result.precision in WRITABLE else (),
-        "Left in FP32": result.fp32_nodes,
-    }
 
 
 def answer(result: Tuning | Quantization) -> list[tuple[str, str]]:
@@ -112,7 +92,7 @@ def task_fields(
     """Return what the outputs were taken for, and the task's figure, as labels and texts."""
     if not task:
         return [("Task", "none; the outputs are judged as plain values. --task names one.")]
-    label, unit, spec = wording.TASK_FIGURES[task.kind]
+    label, unit, spec = TASK_FIGURES[task.kind]
     text = bounded(task.agreement, task.low, spec)
     text += f", from {before.agreement:{spec}}" if before else ""
     text += f", over {count(task.count, unit)}"
@@ -169,25 +149,3 @@ def part(output: OutputAccuracy) -> str:
 def reference(name: str | None) -> str:
     """Return what accuracy was measured against."""
     return name or "the model without its Q/DQ, in FP32"
-
-
-def effect(edit: KeptEdit) -> str:
-    """Return what an edit changed in the engine, or what else it is for."""
-    if edit.effect is None:
-        purpose = "needed to build" if edit.purpose == "build" else f"for {edit.purpose}"
-        return f"{count(len(edit.nodes), 'node')}; {purpose}" if edit.nodes else purpose
-    before, after = edit.effect
-    changes = {
-        "kernels": after.kernels - before.kernels,
-        "8-bit operators": after.low_precision_ops - before.low_precision_ops,
-        "wasted Q/DQ": after.wasted_qdq - before.wasted_qdq,
-        "fused attention": after.attention_fused - before.attention_fused,
-    }
-    parts = [f"{change:+d} {name}" for name, change in changes.items() if change]
-    if moved := (after.bytes or 0) - (before.bytes or 0):
-        parts.append(f"{'+' if moved > 0 else '-'}{wording.size(abs(moved))}")
-    if before.kernel_ms is not None and after.kernel_ms is not None:
-        parts.append(f"{after.kernel_ms - before.kernel_ms:+.3g} ms")
-    elif gap := (after.estimated_ms or 0) - (before.estimated_ms or 0):
-        parts.append(f"{gap:+.2g} ms estimated")
-    return ", ".join(parts) or "no change of its own"

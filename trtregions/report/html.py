@@ -9,8 +9,8 @@ from trtregions.report.layout import MAX_NODES
 from trtregions.report.pages import page_of
 from trtregions.results.types import EngineReport, HasPage
 
-_SHARED = ("dom", "parts", "table")
-_WITH_GRAPHS = ("scene", "viewport", "search", "details", "graph", "sidebar", "trade", "page")
+_SHARED = ("dom", "parts", "table", "trail", "details")
+_WITH_GRAPHS = ("scene", "viewport", "search", "describe", "graph", "sidebar", "trade", "page")
 
 
 def to_html(result: HasPage) -> str:

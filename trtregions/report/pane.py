@@ -1,15 +1,15 @@
 """Describes one engine for the page's script: nodes, kernels, findings and the graph's layout."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from trtregions.cost.totals import Costs, precision_class
+from trtregions.cost.totals import Costs
 from trtregions.engine.kernels import Kernel
 from trtregions.engine.records import TensorInfo
 from trtregions.engine.wiring import Wiring
 from trtregions.findings.checks import placement_sites
-from trtregions.findings.records import Finding
-from trtregions.findings.sites import Site, group_sites, places_of
+from trtregions.findings.records import Finding, Place
+from trtregions.findings.sites import group_sites
 from trtregions.findings.without_graph import reformat_reasons
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
@@ -39,16 +39,9 @@ def pane(
     others.
     """
     graph, costs, homes = attribution.graph, Costs.of(attribution), attribution.homes
-    sites = placement_sites(attribution)
-    findings = group_sites(sites, costs) if findings is None else findings
-    places = places_of(findings, sites, costs)
-    cards = [
-        finding_card(found) | {"places": list(map(_place, own)) or _node_places(graph, found)}
-        for found, own in zip(findings, places, strict=True)
-    ]
-    flagged = {
-        graph.by_name[n].id for f in findings if f.severity != "note" for n in _known(graph, f)
-    }
+    if findings is None:
+        findings = group_sites(placement_sites(attribution), costs)
+    flagged = {i for f in findings if f.severity != "note" for i in node_ids(graph, f.nodes)}
     picture = Picture(graph)
     edge_kernels, anchors = EdgeKernels(picture, attribution), picture.anchors()
     stands_out = {anchors[i] for i in notable}
@@ -62,9 +55,6 @@ def pane(
     names = (t for node in graph.nodes for t in (*node.inputs, *node.outputs))
     tensors = {t: i for i, t in enumerate(dict.fromkeys([*graph.inputs, *graph.outputs, *names]))}
     reasons = reformat_reasons(attribution.kernels, Wiring(attribution.engine, attribution.kernels))
-    for card in cards:
-        for place in card["places"]:
-            place["tensor"] = tensors.get(place["tensor"]) if place["tensor"] else None
     return {
         "model": visible(graph.label),
         "time": plain(costs.time()),
@@ -93,22 +83,44 @@ def pane(
             for edge in picture.edges
         ],
         "kernels": [kernel_row(costs, k, reasons.get(k.id)) for k in attribution.kernels],
-        "findings": cards,
+        "findings": [finding_card(found, graph, tensors) for found in findings],
         "changed": sorted(changed),
         "full": lay_out(picture, owners, edge_kernels, []),
         "folded": lay_out(picture, owners, edge_kernels, folds) if folds else None,
     }
 
 
-def finding_card(found: Finding) -> dict[str, Any]:
-    """Return the text of a finding's card on the page."""
+def finding_card(
+    found: Finding, graph: Graph | None = None, tensors: Mapping[str, int] | None = None
+) -> dict[str, Any]:
+    """Return a finding's card on the page, with its places. `tensors` gives each tensor's id."""
+
+    def described(place: Place) -> dict[str, Any]:
+        return {
+            "message": visible(place.message),
+            "fix": visible(place.fix),
+            "gain": place.gain_ms,
+            "nodes": node_ids(graph, place.nodes) if graph else [],
+            "qdq": node_ids(graph, place.qdq) if graph else [],
+            "kernels": place.kernels,
+            "tensor": (tensors or {}).get(place.tensor or ""),
+        }
+
     return {
         "code": found.code,
         "severity": found.severity,
         "cost": wording.cost(found),
+        "gainFor": found.gain_for and visible(found.gain_for),
         "message": visible(found.message),
         "fix": visible(found.fix),
+        "otherFixes": len(wording.fixes(found)) - 1,
+        "places": list(map(described, found.places)),
     }
+
+
+def node_ids(graph: Graph, names: Iterable[str]) -> list[int]:
+    """Return the ids of those names that are nodes of a graph."""
+    return [graph.by_name[name].id for name in names if name in graph.by_name]
 
 
 def kernel_row(costs: Costs, kernel: Kernel, reason: str | None) -> dict[str, Any]:
@@ -120,7 +132,7 @@ def kernel_row(costs: Costs, kernel: Kernel, reason: str | None) -> dict[str, An
         "kind": work.kind,
         "precision": kernel.precision,
         "writes": kernel.writes,
-        "group": precision_class(kernel),
+        "group": costs.precision_class(kernel),
         "ms": layer.ms,
         "estimated_ms": costs.estimates[kernel.id],
         "bytes": work.bytes,
@@ -133,42 +145,6 @@ def kernel_row(costs: Costs, kernel: Kernel, reason: str | None) -> dict[str, An
         "nodes": kernel.nodes,
         "mentions": kernel.computed_elsewhere,
     }
-
-
-def _place(site: Site) -> dict[str, Any]:
-    return {
-        "message": visible(site.message),
-        "fix": visible(site.fix),
-        "nodes": [node.id for node in site.nodes],
-        "qdq": [node.id for node in site.qdq],
-        "kernels": [kernel.id for kernel in site.kernels],
-        "tensor": site.tensor,
-    }
-
-
-def _node_places(graph: Graph, found: Finding) -> list[dict[str, Any]]:
-    """Return the places of a finding that no check of the engine made: each node, or each pair."""
-    nodes = [graph.by_name[name] for name in _known(graph, found)]
-    groups = [[node] for node in nodes if node.op not in ops.QDQ]
-    if found.qdq:
-        pairs = [pair_of(graph, node).nodes for node in nodes if node.op in ops.DEQUANTIZE]
-        groups = pairs or [[node] for node in nodes]
-    return [
-        {
-            "message": "" if index else visible(found.message),
-            "fix": visible(found.fix),
-            "nodes": [node.id for node in group if node.op not in ops.QDQ],
-            "qdq": [node.id for node in group if node.op in ops.QDQ],
-            "kernels": [],
-            "tensor": None,
-        }
-        for index, group in enumerate(groups)
-    ]
-
-
-def _known(graph: Graph, found: Finding) -> list[str]:
-    """Return a finding's names that are nodes. A finding on kernels alone holds their names."""
-    return [name for name in found.nodes if name in graph.by_name]
 
 
 def _weight_pairs(graph: Graph, node_id: int) -> list[int]:

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trtregions.report import wording
-from trtregions.text.phrases import listing
+from trtregions.text.phrases import count, listing
 
 if TYPE_CHECKING:
     from trtregions.engine.records import Evidence
@@ -39,9 +39,12 @@ class Screen:
         self._verbose = verbose
 
     def findings(self, findings: Sequence[Finding], title: str, most: int = 100) -> None:
-        """Print the first `most` findings under a title, each with its cost and its fix."""
+        """Print `most` findings with their costs and fixes. Notes give way to the others."""
         self._heading(title if findings else f"{title}: none")
-        for finding in self._first(findings, most):
+        if gain_for := next(filter(None, (finding.gain_for for finding in findings)), None):
+            self._line((f"  Gains are estimated for {gain_for}.", "dim"))
+        urgent = self._first(sorted(findings, key=lambda found: found.severity == "note"), most)
+        for finding in (each for each in findings if any(each is other for other in urgent)):
             label = f"  {finding.severity} {finding.code}"
             self._line((label, _SEVERITY_STYLES[finding.severity]), f" ({wording.cost(finding)})")
             self._line(f"    {finding.message}")
@@ -50,7 +53,7 @@ class Screen:
                 self._line((f"    Q/DQ: {listing(finding.qdq, shown)}", "dim"))
             if self._verbose:
                 self._line((f"    Nodes: {', '.join(finding.nodes)}", "dim"))
-            self._line(("    Fix: ", "green"), finding.fix)
+            self._fixes(finding)
         self._rest(findings, most)
 
     def error(self, message: str) -> None:
@@ -63,6 +66,16 @@ class Screen:
     def gap(self) -> None:
         """Print an empty line."""
         self._console.print()
+
+    def _fixes(self, finding: Finding) -> None:
+        """Print a finding's fix, and where other places have another."""
+        (first, _), *others = wording.fixes(finding).items()
+        self._line(("    Fix: ", "green"), first)
+        for fix, places in self._first(others, 2):
+            names = [name for place in places for name in (*place.nodes, *place.qdq)[:1]]
+            where = listing(names, len(names) if self._verbose else 1)
+            self._line((f"    Fix at {where or count(len(places), 'place')}: ", "green"), fix)
+        self._rest(others, 2)
 
     def _evidence(self, evidence: Evidence) -> None:
         self._field(

@@ -31,6 +31,8 @@ def kernels_csv(result: EngineReport) -> str:
     for kernel in result.kernels:
         row = vars(kernel) | {
             "nodes": "; ".join(kernel.nodes),
+            "sources": "; ".join(map(str, kernel.sources)),
+            "sinks": "; ".join(map(str, kernel.sinks)),
             "inputs": "; ".join(tensors([tensor]) for tensor in kernel.inputs),
             "outputs": "; ".join(tensors([tensor]) for tensor in kernel.outputs),
         }

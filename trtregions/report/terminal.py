@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -44,32 +44,31 @@ class Terminal(Screen):
 
     def validation(self, result: Validation) -> None:
         """Print the report of `validate`."""
-        self._line((result.model, "bold"))
-        self._evidence(result.evidence)
-        if score := result.score:
-            search = f"{result.search} regions" + (
-                f", {result.rules} rules" if result.rules else ""
-            )
-            self._field(
-                "Score",
-                (f"F1 {score.f1:.3f}", "bold"),
-                f" (precision {score.precision:.3f}, recall {score.recall:.3f}; {search}; "
-                f"{score.coverage:.1%} of nodes traced)",
-            )
-            self._field(
-                "Kernels",
-                f"{len(result.kernels):,}; of the {score.kernels_scored:,} with scored nodes, "
-                f"{score.kernels_exact:,} equal a region and {score.kernels_split:,} span several",
-            )
         deployed = result.deployed_kernels or result.kernels
-        self._field("Deploys", wording.deployment(result.deployment, len(deployed)))
+        source = wording.kernel_source(result.deployment, len(deployed))
+        self._line((f"{result.headline}.", "bold"))
+        self._field("Model", result.model)
+        self._time(result.time, result.latency)
+        self._field("Kernels", f"{len(deployed):,}", f", {source}" if source else "")
+        self._field("Deploys", wording.deployment(result.deployment))
+        self._evidence(result.evidence)
+        if result.findings:
+            self.findings(result.findings, "Findings", 3)
+
+        self._splits(result.time)
         if ran_in := _precisions(result, deployed):
             kinds = ", ".join(f"{n} in {kind}" for kind, n in ran_in.most_common())
             self._field("Precision", f"Conv and MatMul: {kinds}")
-        self._time(result.time, result.latency)
-        for note in wording.engine_notes(result):
+        for note in (*result.time.notes, *wording.engine_notes(result)):
             self._field("Note", note)
 
+        if score := result.score:
+            self.gap()
+            shares = f" (precision {score.precision:.3f}, recall {score.recall:.3f}). "
+            self._field(
+                "Score", (f"F1 {score.f1:.3f}", "bold"), shares, wording.score_scope(result)
+            )
+            self._field("", ", ".join(map(" ".join, wording.score_figures(score))))
         if result.mismatches:
             self._heading("Worst mismatches")
             for found in self._first(result.mismatches, 3):
@@ -78,21 +77,27 @@ class Terminal(Screen):
                 place = f"region {found.regions[0]}: " if found.regions else ""
                 self._line((f"     {place}{names}", "dim"))
             self._rest(result.mismatches, 3)
-        self.findings(result.findings, "Findings", 3)
 
     def engine(self, result: EngineReport) -> None:
         """Print the report of `engine`."""
-        self._evidence(result.evidence)
-        self._field("Kernels", f"{len(result.kernels):,}")
+        self._line((f"{result.headline}.", "bold"))
         self._time(result.time, result.latency)
+        self._field("Kernels", f"{len(result.kernels):,}")
+        self._evidence(result.evidence)
+        if result.findings:
+            self.findings(result.findings, "Findings", 3)
+        self._splits(result.time)
+        for note in result.time.notes:
+            self._field("Note", note)
         is_measured = result.time.basis == "profile"
         total = sum(result.time.by_kind.values())
 
         def ms(kernel: KernelInfo) -> float:
             return (kernel.ms if is_measured else kernel.estimated_ms) or 0.0
 
-        def cost(kernel: KernelInfo) -> str:
-            return f"{ms(kernel):>8.3g} ms {ms(kernel) / total:>6.1%}  " if total else "  "
+        def cost(*kernels: KernelInfo) -> str:
+            own = sum(map(ms, kernels))
+            return f"{own:>8.3g} ms {own / total:>6.1%}  " if total else "  "
 
         slowest = sorted(result.kernels, key=lambda k: (ms(k), k.bytes or 0), reverse=True)
         how = "measured" if is_measured else "estimated"
@@ -114,11 +119,14 @@ class Terminal(Screen):
                 self._line((f"      {details}", "dim"))
         self._rest(slowest, 5)
         if reformats := [kernel for kernel in slowest if kernel.reason]:
-            self._heading(f"Reformats and copies ({len(reformats)})")
-            for kernel in self._first(reformats, 4):
-                self._line(cost(kernel), kernel.reason or "")
-            self._rest(reformats, 4)
-        self.findings(result.findings, "Findings", 3)
+            self._heading("Why there are reformats and copies")
+            by_reason = defaultdict(list)
+            for kernel in reformats:
+                by_reason[kernel.reason or ""].append(kernel)
+            reasons = sorted(by_reason.items(), key=lambda found: -sum(map(ms, found[1])))
+            for reason, own in self._first(reasons, 4):
+                self._line(cost(*own), f"{len(own)}x " if own[1:] else "", reason)
+            self._rest(reasons, 4)
 
     def qdq(self, result: QdqReport) -> None:
         """Print the report of `qdq`."""
@@ -146,7 +154,7 @@ class Terminal(Screen):
         self._line((result.model, "bold"))
         self._evidence(result.evidence)
         total = result.total
-        self._field("Kernels", f"{result.kernels:,}")
+        self._field("Kernels", f"{result.kernels:,} in that engine")
         self._field("Nodes", f"{total.fused:,} fused, {total.alone:,} unfused, of {total.total:,}")
         rows = [[str(cell) for cell in vars(row).values()] for row in (*result.operators, total)]
         counted = [
@@ -162,23 +170,18 @@ class Terminal(Screen):
 
     def comparison(self, result: Comparison) -> None:
         """Print the report of `compare`."""
-        self._line((wording.VERDICTS[result.verdict] + ". ", "bold"), result.reason)
+        self._line((f"{result.headline}. ", "bold"), result.reason)
         self._field("A", result.a)
         self._field("B", result.b)
         self._evidence(result.evidence)
         if result.evidence_b.file:
             self._evidence(result.evidence_b)
-        self._field("Deploys", wording.deployment(result.deployment, result.signals["a"].kernels))
-        for note in (
-            result.estimate.notes
-            if result.estimate and result.basis in ("estimate", "counts")
-            else ()
-        ):
+        kernels = result.signals["a"].kernels
+        self._field("Deploys", wording.deployed_engine(result.deployment, kernels))
+        for note in wording.comparison_notes(result):
             self._field("Note", note)
-        for note in wording.compiler_notes(result.deployment) * (result.verdict != "same"):
-            self._field("Note", note)
-        rows = wording.signal_rows(result.signals["a"], result.signals["b"])
-        self._table(["", "A", "B"], rows + wording.accuracy_rows(result))
+        header, *rows = wording.comparison_table(result)
+        self._table(header, rows)
         if result.precisions:
             self._heading(f"Precision changes ({len(result.precisions)})")
             for change in self._first(result.precisions, 4):
@@ -191,11 +194,12 @@ class Terminal(Screen):
         if latency:
             self._field("Latency", wording.latency(latency))
         self._field("Time", (wording.total_time(time), "bold" if time.basis else ""))
+
+    def _splits(self, time: Time) -> None:
+        self.gap()
         for label, parts in (("By type", time.by_precision), ("By kind", time.by_kind)):
             if any(parts.values()):
                 self._field(label, wording.split(parts))
-        for note in time.notes:
-            self._field("Note", note)
 
     def _shortened(self, name: str) -> str:
         is_short = self._verbose or len(name) <= _LONG_NAME

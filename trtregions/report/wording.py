@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from trtregions.qdq.formats import INT8
+from trtregions.results.headlines import accuracy_figures
 from trtregions.targets import facts
 from trtregions.targets.target import Target
 from trtregions.text.phrases import count, listing, rounded_down
@@ -16,29 +17,16 @@ if TYPE_CHECKING:
     from trtregions.cost.records import Signals, Time
     from trtregions.engine.progress import Status
     from trtregions.engine.records import Deployment, Evidence, Latency, TensorInfo
-    from trtregions.findings.records import Finding
-    from trtregions.match.records import Mismatch
+    from trtregions.findings.records import Finding, Place
+    from trtregions.match.records import Mismatch, Score
     from trtregions.results.types import Comparison, Validation
 
 _CONTROL = "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
-# Each task's figure: its label, what it counts, and how it is written
-TASK_FIGURES = {
-    "classes": ("Top-1", "sample", ".1%"),
-    "tokens": ("Top-1", "token", ".1%"),
-    "masks": ("IoU", "position", ".3f"),
-    "detections": ("Box F1", "object", ".3f"),
-}
 _ERROR_BASES = {
     "recorded": "from real layers",
     "predicted": "from predicted layers",
     "stand-in": "with RTX standing in",
     "ratio": "beside a measured engine",
-}
-VERDICTS = {
-    "a": "A is better",
-    "b": "B is better",
-    "same": "A and B are the same",
-    "needs-timing": "Only a timing can rank them (needs-timing)",
 }
 
 
@@ -80,20 +68,44 @@ def evidence(source: Evidence) -> str:
     return f"{source.source} ({details}; {how}{'; cached' if source.cached else ''})"
 
 
-def deployment(found: Deployment, kernels: int) -> str:
-    """Say which compiler and GPU are deployed, and how many of the `kernels` are predicted."""
+def deployment(found: Deployment) -> str:
+    """Say which compiler and GPU are deployed, and in which types its kernels are predicted."""
     compiler = "TensorRT-RTX" if found.compiler == "rtx" else "TensorRT"
     gpu = found.gpu or (f"sm{found.sm}" if found.sm else None)
     text = " ".join(filter(None, (compiler, found.release, gpu and f"on {gpu}")))
     if not found.predicted_kernels:
         return text
-    text += ", with FP16 allowed" if found.allows_fp16 else ", in the model's own types"
-    if found.predicted_kernels == kernels:
-        return f"{text}: {count(kernels, 'kernel')}, predicted"
-    rest = kernels - found.predicted_kernels
-    return (
-        f"{text}: {count(found.predicted_kernels, 'kernel')} predicted, {rest:,} from the RTX build"
-    )
+    return text + (", with FP16 allowed" if found.allows_fp16 else ", in the model's own types")
+
+
+def kernel_source(found: Deployment, kernels: int) -> str:
+    """Say how many of the deployed engine's kernels are predicted, unless none is."""
+    if found.predicted_kernels in (0, kernels):
+        return "all predicted" if found.predicted_kernels else ""
+    return f"{found.predicted_kernels / kernels:.0%} predicted and the rest from the RTX build"
+
+
+def deployed_engine(found: Deployment, kernels: int) -> str:
+    """Say what is deployed, and where its kernels come from."""
+    source = kernel_source(found, kernels)
+    return deployment(found) + (f"; its kernels are {source}" if source else "")
+
+
+def score_scope(result: Validation) -> str:
+    """Say what the region score grades, and against what."""
+    rules = f" ({result.rules} rules)" if result.rules else ""
+    engine = "the RTX build" if result.deployed_kernels else "the engine"
+    return f"It grades the {result.search} regions{rules} against {engine}, and not your model."
+
+
+def score_figures(score: Score) -> list[tuple[str, str]]:
+    """Return the values and labels that stand beside the region score."""
+    scored = max(score.kernels_scored, 1)
+    return [
+        (f"{score.coverage:.1%}", "of nodes traced"),
+        (f"{score.kernels_exact / scored:.0%}", "of scored kernels equal a region"),
+        (f"{score.kernels_split / scored:.0%}", "span several"),
+    ]
 
 
 def engine_notes(result: Validation) -> list[str]:
@@ -151,12 +163,20 @@ def cost(finding: Finding) -> str:
     if finding.basis == "predicted":
         parts.append("predicted")
     if finding.gain_ms and finding.gain_share:
-        parts.append(f"likely gain {finding.gain_share:.1%}, about {finding.gain_ms:.2g} ms")
+        parts.append(f"estimated gain {finding.gain_share:.1%}, ~{finding.gain_ms:.2g} ms")
     elif finding.bytes:
         parts.append(size(finding.bytes))
     if finding.ms is not None:
-        parts.append(f"in kernels that take {finding.ms:.3g} ms")
+        parts.append(f"in kernels measured at {finding.ms:.3g} ms")
     return ", ".join(parts)
+
+
+def fixes(finding: Finding) -> dict[str, list[Place]]:
+    """Return a finding's places by their fix. The costliest place's comes first."""
+    found: dict[str, list[Place]] = {finding.fix: []}
+    for place in finding.places:
+        found.setdefault(place.fix, []).append(place)
+    return found
 
 
 def mismatch(found: Mismatch) -> str:
@@ -197,23 +217,24 @@ def signal_rows(*columns: Signals) -> list[list[str]]:
     return rows
 
 
-def accuracy_rows(result: Comparison) -> list[list[str]]:
-    """Return the table rows for accuracy and the task's figure, where they were measured."""
-    if not result.accuracy or not result.accuracy_low:
-        return []
-    figures = [
-        ("Accuracy", ".4f", list(result.accuracy.values()), list(result.accuracy_low.values()))
-    ]
-    if result.task:
-        sides = result.task.values()
-        label, _, spec = TASK_FIGURES[result.task["a"].kind]
-        figures.append((label, spec, [s.agreement for s in sides], [s.low for s in sides]))
-    rows = []
-    for label, spec, values, lows in figures:
-        rows.append([label, *(f"{value:{spec}}" for value in values)])
-        bounds = [rounded_down(low, spec) for low in lows if low is not None]
-        rows += [["  at least", *bounds]] if len(bounds) == len(values) else []
-    return rows
+def comparison_table(result: Comparison) -> list[list[str]]:
+    """Return the table of two models' signals and accuracy, with its heading as the first row."""
+    columns = {"A": result.signals["a"], "B": result.signals["b"]}
+    columns |= {"A in FP16": result.a_in_fp16} if result.a_in_fp16 else {}
+    rows = [["", *columns], *signal_rows(*columns.values())]
+    if result.accuracy and result.accuracy_low:
+        figures = accuracy_figures(result.accuracy, result.accuracy_low, result.task)
+        for label, spec, values, lows in figures:
+            rows.append([label, *(f"{value:{spec}}" for value in values.values())])
+            bounds = [rounded_down(low, spec) for low in lows.values() if low is not None]
+            rows += [["  at least", *bounds]] if len(bounds) == len(values) else []
+    return [row + [""] * (len(rows[0]) - len(row)) for row in rows]
+
+
+def comparison_notes(result: Comparison) -> list[str]:
+    """Return what the estimates assume, and what the compiler adds."""
+    notes = list(result.estimate.notes) if result.estimate else []
+    return notes + compiler_notes(result.deployment) * (result.verdict != "same")
 
 
 def best_so_far(status: Status) -> str:

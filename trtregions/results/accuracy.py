@@ -151,7 +151,7 @@ def accuracy_of_both(
     top1 = {side: found for side, own in scores.items() if (found := own.agreement) is not None}
     tasks = {side: task for side, own in scores.items() if (task := describe_task(outputs, own))}
     against = reference.label if reference else "A without its Q/DQ"
-    notes = [f"Accuracy is against {against}, and has no part in the verdict.", *notes]
+    notes = [f"Accuracy is against {against}.", *notes]
     return Accuracies(
         {side: own.accuracy for side, own in scores.items()},
         {side: own.accuracy_low for side, own in scores.items()},

@@ -2,7 +2,7 @@
 
 from trtregions.cost.estimate import peak_shares
 from trtregions.cost.records import KernelDetails
-from trtregions.cost.totals import Costs, precision_class
+from trtregions.cost.totals import Costs
 from trtregions.engine.deployment import recorded_target
 from trtregions.engine.kernels import Kernel, kernels_of
 from trtregions.engine.layers import EngineInfo
@@ -12,6 +12,7 @@ from trtregions.engine.wiring import Wiring
 from trtregions.findings.sites import group_sites
 from trtregions.findings.without_graph import engine_sites, reformat_reasons
 from trtregions.results.descriptions import describe_kernel
+from trtregions.results.headlines import findings_headline
 from trtregions.results.types import EngineReport
 
 
@@ -34,14 +35,18 @@ def engine_report(engine: EngineInfo, source: Recording) -> EngineReport:
             compute_share=shares[0],
             bandwidth_share=shares[1],
             reason=reasons.get(kernel.id),
+            sources=[other.id for other in wiring.sources[kernel.id]],
+            sinks=[other.id for other in wiring.sinks[kernel.id]],
         )
 
+    findings = group_sites(engine_sites(kernels, wiring, costs), costs)
     return EngineReport(
         evidence=engine.evidence,
         time=costs.time(),
         latency=engine.latency,
         kernels=list(map(details, kernels)),
-        findings=group_sites(engine_sites(kernels, wiring, costs), costs),
+        findings=findings,
+        headline=findings_headline(findings),
         _files=[source.layer_info, source.profile],
-        _groups=list(map(precision_class, kernels)),
+        _groups=list(map(costs.precision_class, kernels)),
     )

@@ -12,6 +12,7 @@ from trtregions.graph import ops
 from trtregions.plan.plan import Reason
 from trtregions.qdq.formats import BY_DTYPE, FP16, WRITABLE
 from trtregions.results.descriptions import describe_deployment
+from trtregions.results.edits import with_pairs
 from trtregions.results.search_picture import SearchPicture
 from trtregions.results.shipping import command_notes, speed_warnings, time_sentence
 from trtregions.results.tested import describe_test
@@ -68,7 +69,7 @@ def quantization_result(quantized: Quantized, output: Path) -> Quantization:
         verdict=found.verdict.winner if found else None,
         reason=reason,
         estimate=found.estimate if found else None,
-        edits=history.kept,
+        edits=with_pairs(history.kept, finished.outcome.first, best),
         skipped=history.skipped,
         findings=group_sites(remaining_sites(finished.outcome), Costs.of(engine)),
         warnings=(

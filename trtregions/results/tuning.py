@@ -9,16 +9,16 @@ from trtregions.cost.difference import difference
 from trtregions.engine.deployment import half_types
 from trtregions.graph import ops
 from trtregions.plan.half_precision import with_halves
-from trtregions.plan.lower import outline
-from trtregions.predict.deployed import predicted
 from trtregions.qdq.pairs import commonest_format
 from trtregions.results.descriptions import describe_deployment
+from trtregions.results.edits import with_pairs
 from trtregions.results.search_picture import SearchPicture
 from trtregions.results.shipping import command_notes, time_sentence
 from trtregions.results.tasks import describe_task, task_warnings
 from trtregions.results.tested import describe_test
 from trtregions.results.types import Tuning
 from trtregions.search.builds import Built
+from trtregions.search.forecast import forecast
 from trtregions.search.from_quantized import Tuned
 from trtregions.search.history import Point
 from trtregions.search.judge import Judge, is_worse
@@ -68,7 +68,7 @@ def tuning_result(tuned: Tuned, output: Path) -> Tuning:
         evidence=replace(evidence, cached=False, notes=(*evidence.notes, *notes)),
         timed=context.builds.options.time,
         builds=context.builds.made,
-        edits=history.kept,
+        edits=with_pairs(history.kept, first, best),
         skipped=list(dict.fromkeys(history.skipped)),
         before=None if tuned.was_repaired else before,
         repaired=before if tuned.was_repaired else None,
@@ -104,8 +104,8 @@ def _against_fp16(best: Built, fp16: Built | None) -> tuple[str, str]:
     if fp16:
         rival = fp16.engine
     else:
-        halved = outline(with_halves(best.plan.only([]), best.plan.fp32_reasons)).graph
-        rival = replace(predicted(halved, target._replace(compiler="tensorrt")), target=target)
+        halved = with_halves(best.plan.only([]), best.plan.fp32_reasons)
+        rival = replace(forecast(halved, target).engine, target=target)
     found = difference(best.engine, rival, (precision.upper(), "FP16"))
     if found.verdict.basis == "counts" and not found.estimate:
         return precision, "Only a timing can compare it with FP16. Give --time."

@@ -63,6 +63,7 @@ class Validation(Result):
     _attribution: Attribution = field(repr=False, compare=False)
     _deployed: Attribution = field(repr=False, compare=False)
     _regions: Sequence[Region] = field(repr=False, compare=False)
+    headline: str = ""
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,7 @@ class EngineReport(Result):
     findings: Sequence[Finding]
     _files: Sequence[PathLike | None] = field(repr=False, compare=False)
     _groups: Sequence[str] = field(repr=False, compare=False)  # keys of `time.by_precision`
+    headline: str = ""
 
     def to_dataframe(self) -> pd.DataFrame:
         """One row for each kernel."""
@@ -162,6 +164,8 @@ class Comparison(Result):
     accuracy_low: Mapping[str, float | None] | None
     task: Mapping[str, TaskAgreement] | None
     _sides: Sequence[Attribution] = field(repr=False, compare=False)
+    headline: str = ""  # `verdict`, which is about speed alone, with the accuracy
+    a_in_fp16: Signals | None = None  # Without B: A with the FP32 that it has left converted
 
 
 @dataclass(frozen=True)

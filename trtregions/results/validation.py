@@ -15,6 +15,7 @@ from trtregions.regions.model import Region
 from trtregions.regions.options import SearchOptions
 from trtregions.regions.search import find_regions
 from trtregions.results.descriptions import describe_deployment, describe_kernel
+from trtregions.results.headlines import findings_headline
 from trtregions.results.inspection import describe_regions
 from trtregions.results.types import Validation
 
@@ -60,6 +61,7 @@ def validation_of(
         _attribution=built,
         _deployed=deployed,
         _regions=regions,
+        headline=findings_headline(findings),
     )
 
 

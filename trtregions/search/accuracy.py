@@ -21,6 +21,7 @@ from trtregions.search.fallback import (
     without_uncalibrated,
 )
 from trtregions.search.floor import USUAL_ACCURACY, Floor
+from trtregions.search.forecast import extra_ms
 from trtregions.search.history import Point
 from trtregions.search.idle_pairs import remove_costly_pairs, remove_harmless_pairs
 from trtregions.search.judge import Judge, is_worse
@@ -52,19 +53,22 @@ def calibrate_to_floor(
     calibration = calibrate(plan, context.evaluator, context.protected, cache)
     context.builds.wait()  # A model that does not build fails ahead of the long part.
     history.warnings += filter(None, [calibration.warning])
-    plan = without_uncalibrated(calibration.plan, calibration.unreached)
+    given, plan = plan, without_uncalibrated(calibration.plan, calibration.unreached)
     steps = []
     if judge and judge.floor:
         if not blocks:
             plan = _compensated_if_due(plan, calibration, judge.evaluator, judge.floor, context)
         steps = _to_floor(plan, blocks, judge.evaluator, judge.floor, context)
     built = _build_if_similar(steps[-1].plan if steps else plan, what, context)
-    _record(calibration, built.lowered, context)
+    edits = _record(calibration, built.lowered, context)
     if not steps:
         return built, None
+    if judge and given.is_calibrated:
+        _credit(edits, given, plan, judge.evaluator, context)
     for unit in (unit for step in steps for unit in step.widened):
         kind = "return-to-float" if unit.bits >= 8 else "return-to-8-bits"
-        history.keep(kind, unit.nodes, unit.reason, "accuracy")
+        history.keep(kind, unit.nodes, unit.reason, "accuracy", unit.edges)
+        history.credit(1, None if unit.task_cost else unit.loss, unit.saved_ms)
     chosen = Point.of(what, built.engine, steps[-1].scores)
     history.add_trials(steps[-1].trials, chosen, "8 bits" if blocks else "float")
     return built, steps[-1].scores
@@ -134,7 +138,8 @@ def _recalibrated(
     is_allowed = judge.is_similar(calibration.plan)
     if not (rebuilt := is_allowed and context.builds.attempt(calibration.plan, "new scales")):
         return built, scores
-    _record(calibration, rebuilt.lowered, context)
+    edits = _record(calibration, rebuilt.lowered, context)
+    _credit(edits, built.plan, rebuilt.plan, judge.evaluator, context)
     return rebuilt, new
 
 
@@ -160,18 +165,33 @@ def _build_if_similar(plan: Plan, what: str, context: Context) -> Built:
     return context.builds.build(plan, what)
 
 
-def _record(calibration: Calibration, lowered: Lowered, context: Context) -> None:
+def _record(calibration: Calibration, lowered: Lowered, context: Context) -> int:
+    """Record a calibration as an edit for each of its steps, and return how many those are."""
     plan = lowered.plan
     sites = (lowered.site_of(each) for each in calibration.rescaled if each in lowered.pairs)
+    inputs = [edge for each in calibration.rescaled for edge in calibration.plan.edges[each]]
+    weights = [
+        Edge.of(layer, position)
+        for layer in calibration.weights
+        for position in (0, 1)
+        if plan.graph.is_constant(layer.input(position))
+        if Edge.of(layer, position) in plan.quantizers
+    ]
+    rounded = [edge for edge, quantizer in plan.quantizers.items() if quantizer.codes is not None]
     changed = {
-        "recalibrate": [site.first for site in sites if site],
-        "requantize-weight": calibration.weights,
-        "smooth-channels": calibration.smoothed,
-        "compensate-rounding": [
-            plan.model.node(edge.node) for edge, q in plan.quantizers.items() if q.codes is not None
-        ],
-        "correct-bias": list(map(plan.model.node, plan.bias_corrections)),
+        "recalibrate": ([site.first for site in sites if site], inputs),
+        "requantize-weight": ([plan.model.node(edge.node) for edge in weights], weights),
+        "smooth-channels": (calibration.smoothed, [Edge.of(n, 0) for n in calibration.smoothed]),
+        "compensate-rounding": ([plan.model.node(edge.node) for edge in rounded], rounded),
+        "correct-bias": (list(map(plan.model.node, plan.bias_corrections)), []),
     }
-    for kind, nodes in changed.items():
-        if nodes:
-            context.history.keep(kind, nodes, _REASONS[kind], "accuracy")
+    edits = [(kind, nodes, edges) for kind, (nodes, edges) in changed.items() if nodes]
+    for kind, nodes, edges in edits:
+        context.history.keep(kind, nodes, _REASONS[kind], "accuracy", edges)
+    return len(edits)
+
+
+def _credit(edits: int, before: Plan, after: Plan, evaluator: Evaluator, context: Context) -> None:
+    """Give the last edits what they did together."""
+    change = evaluator.score(after).accuracy - evaluator.score(before).accuracy
+    context.history.credit(edits, change, extra_ms(before, after, context.builds.target))

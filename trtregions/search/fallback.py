@@ -16,10 +16,11 @@ from trtregions.plan.plan import Plan, Reason
 from trtregions.search.bracket import Bracket
 from trtregions.search.context import Context
 from trtregions.search.floor import Floor
+from trtregions.search.forecast import forecast
 from trtregions.search.history import FallbackTrial
 from trtregions.search.tracker import Stage
 from trtregions.search.trials import Trials
-from trtregions.search.units import Unit, ranked, units_of, with_their_attention
+from trtregions.search.units import Unit, ranked, settled, units_of, with_their_attention
 
 _MOST_SECOND_CHANCES, _FEWEST_AT_ONCE = 4, 3
 _NO_RANGE = Reason("no-range", "The data gives their input no range, since it is always 0.")
@@ -55,15 +56,8 @@ def meet_floor(plan: Plan, evaluator: Evaluator, floor: Floor, context: Context)
     """Return the fewest layers to float that meet the floor, or raise an AccuracyError."""
     best = Fallback(plan, evaluator.score(plan))
     if floor.gap(best.scores) > 0:
-        context.say("trying each layer", Stage.RANKING)
-        units = ranked(
-            units_of(plan, context.protected), plan, best.scores, evaluator, floor, context
-        )
+        units = units_of(plan, context.protected)
         best = _FallbackSearch(best, units, evaluator, floor, context).run()
-        if context.pruner and (lean := context.pruner.pruned(best.plan)) is not best.plan:
-            scores = evaluator.score(lean)
-            if floor.gap(scores) <= max(floor.gap(best.scores), 0):
-                best = best._replace(plan=lean, scores=scores)
     if missed := floor.missed(best.scores):
         raise AccuracyError(
             f"{missed.label} cannot be met: with every layer that may be edited in float, "
@@ -81,8 +75,6 @@ def meet_floor_in_4_bits(
     units = [replace(unit, follows=None) for unit in units_of(plan, ()) if unit.bits == 4]
     if floor.gap(best.scores) <= 0 or not units:
         return best
-    context.say("trying each layer", Stage.RANKING)
-    units = ranked(units, plan, best.scores, evaluator, floor, context)
     return _FallbackSearch(best, units, evaluator, floor, context, in_8_bits).run()
 
 
@@ -98,21 +90,27 @@ class _FallbackSearch:
         context: Context,
         wider: Plan | None = None,
     ) -> None:
-        self._start, self._units, self._evaluator, self._wider = start, units, evaluator, wider
+        context.say("trying each layer", Stage.RANKING)
+        self._start, self._evaluator, self._wider = start, evaluator, wider
+        self._target = context.builds.target
+        self._forecast = forecast(start.plan, self._target)
+        self._units = ranked(units, self._forecast, start.scores, evaluator, floor)
         self._floor, self._say, self._pruner = floor, context.say, context.pruner
         self._trials = Trials(evaluator, floor, start.scores)
         self._tried = [(start.plan, start.widened)]
 
     def run(self) -> Fallback:
         """Return the best choice. It has every unit widened, if nothing less meets the floor."""
-        best = self._pruned(*self._shortest_prefix())
-        kept_ms = _saved_ms(best.widened)
+        best = self._trimmed(self._pruned(*self._shortest_prefix()))
+        gain, kept_ms = best.scores.accuracy - self._start.scores.accuracy, _saved_ms(best.widened)
+        widened = settled(best.widened, self._forecast, forecast(best.plan, self._target), gain)
+        scale = _saved_ms(widened) / kept_ms if kept_ms else 1.0
         trials = {
-            FallbackTrial(_count(units), scores.accuracy, _saved_ms(units) - kept_ms)
+            FallbackTrial(_count(units), scores.accuracy, (_saved_ms(units) - kept_ms) * scale)
             for plan, units in self._tried
             if (scores := self._evaluator.known_scores(plan))
         }
-        return best._replace(trials=sorted(trials))
+        return Fallback(self._explained(best.plan, widened), best.scores, widened, sorted(trials))
 
     def _shortest_prefix(self) -> tuple[Fallback, list[Unit]]:
         """Find the fewest of the first units that meet the floor, and those that closed the gap."""
@@ -163,6 +161,13 @@ class _FallbackSearch:
                 refused, benefit = refused | {*chosen}, 1.0
         return best
 
+    def _trimmed(self, best: Fallback) -> Fallback:
+        """Take out the pairs that no longer pay, unless that misses the floor."""
+        lean = self._pruner.pruned(best.plan) if self._pruner and not self._wider else best.plan
+        scores = self._evaluator.score(lean)
+        is_fine = self._floor.gap(scores) <= max(self._floor.gap(best.scores), 0)
+        return best._replace(plan=lean, scores=scores) if is_fine else best
+
     def _is_free(self, unit: Unit, widened: Sequence[Unit]) -> bool:
         """Tell whether a unit can be quantized while the others stay as they are."""
         rest = [other for other in widened if other is not unit]
@@ -179,11 +184,14 @@ class _FallbackSearch:
         widened, wider = with_their_attention(self._units, units), self._wider
         step = f"trying {_count(widened)} operators in {'8 bits' if wider else 'float'}"
         self._say(step, Stage.FALLBACK)
-        reasons = {n.key: Reason("accuracy", unit.reason) for unit in widened for n in unit.nodes}
         plan = self._start.plan.without(each for unit in widened for each in unit.quantizers)
-        plan = plan.borrow(wider, reasons) if wider else plan.explain(reasons)
+        plan = self._explained(plan, widened)
         self._tried.append((plan, widened))
         return plan, widened
+
+    def _explained(self, plan: Plan, widened: Sequence[Unit]) -> Plan:
+        reasons = {n.key: Reason("accuracy", unit.reason) for unit in widened for n in unit.nodes}
+        return plan.borrow(self._wider, reasons) if self._wider else plan.explain(reasons)
 
 
 def _cheapest(units: Sequence[Unit], room: float) -> list[Unit]:

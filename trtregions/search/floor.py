@@ -112,9 +112,10 @@ class Floor:
 
     def _fresh_gaps(self, scores: Scores) -> Iterator[float]:
         """Yield the measure's gaps without the samples that set scales, which nothing clips."""
-        if self.accuracy is None or scores.metric or len(self.fresh) < _FEWEST_FRESH:
+        fresh = self.fresh.intersection(scores.batches.tolist())
+        if self.accuracy is None or scores.metric or len(fresh) < _FEWEST_FRESH:
             return
-        for figure in scores.of_batches(self.fresh).parts():
+        for figure in scores.of_batches(fresh).parts():
             if figure.counts is None:
                 yield self.accuracy - self._aim(figure, len(scores.batches))
 

@@ -113,6 +113,8 @@ def convert_remainder(base: Built, context: Context) -> Built:
     if speed_verdict(effect) != "faster":
         return base
     context.history.kept.append(KeptEdit(_KIND, names, reason, effect))
+    before, after = (context.judge.evaluator.score(each).accuracy for each in (plan, half))
+    context.history.credit(1, after - before)
     return built
 
 

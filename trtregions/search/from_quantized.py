@@ -1,5 +1,6 @@
 """Starts the search from a model that has Q/DQ already, as `tune` does."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ from trtregions.engine.input_shapes import sized
 from trtregions.errors import InputError
 from trtregions.evidence.build import require_buildable, require_parsed
 from trtregions.graph.load import ModelLike, load_graph
+from trtregions.graph.node import Node
 from trtregions.graph.save import check_destination
+from trtregions.plan.float_model import Edge
 from trtregions.plan.hidden_activations import restore_activations
 from trtregions.plan.lift import lift
 from trtregions.plan.lower import lower
@@ -66,12 +69,14 @@ def tune_model(
         plan, more = repair(given, target)
         repairs |= more
         for kind, nodes in repairs.items():
-            session.history.keep(kind, nodes, REASONS[kind], "build")
+            session.history.keep(kind, nodes, REASONS[kind], "build", _edges_of(given, nodes))
         judge = scores = None
         if evaluator:
             session.say("running the original model", Stage.HALVES)
             judge = _judge_for(given, evaluator, request, min_similarity)
             scores = _scores_after_repairs(plan, judge) if repairs else judge.before
+        if scores and judge and judge.before:
+            session.history.credit(len(repairs), scores.accuracy - judge.before.accuracy)
         if request.options.backend == "predict":
             require_buildable(lower(plan).model, target)
         start = Start(plan, "the repaired model" if repairs else "the model", scores, is_users=True)
@@ -84,6 +89,13 @@ def tune_model(
         label = float_model.label if float_model else None
         before = evaluator.test(given) if evaluator else None
         return Tuned(finished, before, scores, bool(repairs), overruled, label, similarity)
+
+
+def _edges_of(plan: Plan, nodes: Iterable[Node]) -> list[Edge]:
+    """Return the edges of the pairs that these Q and DQ nodes belong to."""
+    keys, sites = {node.key for node in nodes}, plan.model.sites
+    touched = {key for key, site in sites.items() if any(n.key in keys for n in site.nodes)}
+    return [edge for edge, quantizer in plan.quantizers.items() if quantizer.site in touched]
 
 
 def _judge_for(

@@ -1,13 +1,14 @@
 """Records what a search did and tried, for its report."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from trtregions.accuracy.scores import Scores
 from trtregions.cost.totals import Costs
 from trtregions.graph.node import Node
 from trtregions.match.attribution import Attribution
+from trtregions.plan.float_model import Edge
 from trtregions.search.records import KeptEdit, SkippedEdit
 
 
@@ -48,10 +49,29 @@ class SearchHistory:
         """Return a copy, for a search that may be given up."""
         return SearchHistory(**{name: list(items) for name, items in vars(self).items()})
 
-    def keep(self, kind: str, nodes: Iterable[Node], reason: str, purpose: str) -> None:
-        """Record an edit that is not for speed."""
+    def keep(
+        self,
+        kind: str,
+        nodes: Iterable[Node],
+        reason: str,
+        purpose: str,
+        edges: Iterable[Edge] = (),
+    ) -> None:
+        """Record an edit that is not for speed, with the edges whose pairs it changes."""
         names = tuple(dict.fromkeys(node.name for node in nodes))
-        self.kept.append(KeptEdit(kind, names, reason, None, purpose))
+        self.kept.append(KeptEdit(kind, names, reason, None, purpose, _edges=tuple(edges)))
+
+    def credit(
+        self, count: int, accuracy_change: float | None, extra_ms: float | None = None
+    ) -> None:
+        """Give the last `count` edits the changes that were found for them together."""
+        for index in range(len(self.kept) - count, len(self.kept)):
+            self.kept[index] = replace(
+                self.kept[index],
+                accuracy_change=accuracy_change,
+                extra_ms=extra_ms,
+                measured_with=count - 1,
+            )
 
     def add_trials(self, trials: Sequence[FallbackTrial], kept: Point, wider: str) -> None:
         """Place the fall-back's trials around the model that it chose."""

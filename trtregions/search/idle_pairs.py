@@ -14,6 +14,7 @@ from trtregions.search.builds import Built
 from trtregions.search.candidates import Candidates
 from trtregions.search.context import Context
 from trtregions.search.effects import effects
+from trtregions.search.forecast import extra_ms
 from trtregions.search.judge import Judge, is_worse, speed_verdict
 from trtregions.search.records import Effect
 
@@ -35,7 +36,7 @@ def remove_harmless_pairs(
     if not (moves := _idle_pairs(built, context)):
         return built.plan, scores
     removal = _harmless(built.plan, scores, moves, judge, context)
-    _record(removal, scores, context)
+    _record(removal, built.plan, scores, context)
     return removal.plan, removal.scores
 
 
@@ -57,7 +58,7 @@ def remove_costly_pairs(
         found = effects(built.engine, after.engine, removal.moves)
         slower = [move for move, effect in zip(removal.moves, found, strict=True) if _slows(effect)]
         if not (paying := _affordable(built, scores, slower, judge)):
-            _record(removal, scores, context)
+            _record(removal, built.plan, scores, context)
             return after, removal.scores
         moves = [move for move in removal.moves if move not in paying]
     return built, scores
@@ -112,11 +113,14 @@ def _slows(effect: Effect) -> bool:
     )
 
 
-def _record(removal: Removal, before: Scores, context: Context) -> None:
+def _record(removal: Removal, plan: Plan, before: Scores, context: Context) -> None:
     if removal.moves:
         reason = (
             f"No Conv or MatMul needs these pairs. Without them, accuracy goes from "
             f"{before.accuracy:.4f} to {removal.scores.accuracy:.4f}."
         )
         nodes = (node for move in removal.moves for node in move.nodes)
-        context.history.keep("remove-pair", nodes, reason, "accuracy")
+        edges = (edge for move in removal.moves for edge in move.edges)
+        context.history.keep("remove-pair", nodes, reason, "accuracy", edges)
+        extra = extra_ms(plan, removal.plan, context.builds.target)
+        context.history.credit(1, removal.scores.accuracy - before.accuracy, extra)

@@ -9,12 +9,9 @@ from typing import NamedTuple
 
 from trtregions.cost.changes import changes
 from trtregions.cost.ranking import MIN_NOISE
-from trtregions.cost.totals import Costs
 from trtregions.graph import ops
-from trtregions.match.attribution import Attribution
-from trtregions.plan.lower import Lowered, outline
 from trtregions.plan.plan import Plan
-from trtregions.predict.deployed import predicted
+from trtregions.search.forecast import Forecast, forecast
 from trtregions.search.placement import REASONS, Placement
 from trtregions.targets.target import Target
 
@@ -27,12 +24,6 @@ class CannotWinError(Exception):
     def __init__(self, ratio: float) -> None:
         super().__init__(ratio)
         self.ratio = ratio  # of its time to FP16's
-
-
-class _Predicted(NamedTuple):
-    lowered: Lowered
-    engine: Attribution
-    ms: float
 
 
 class _Run(NamedTuple):
@@ -53,14 +44,14 @@ class Pruner:
         self, placement: Placement, fp16: Plan, target: Target, to_beat: float | None
     ) -> None:
         self._placement, self._fp16_plan, self._to_beat = placement, fp16, to_beat
-        self._target = target._replace(compiler="tensorrt")
+        self._target = target
 
     def pruned(self, plan: Plan) -> Plan:
         """Return the plan without what does not pay. Raise CannotWinError if that is too slow."""
         plan = self._placement.trimmed(plan)
         if self._to_beat is None or not self._fp16.ms:
             return plan
-        best = self._predicted(plan)
+        best = forecast(plan, self._target)
         for _ in range(_MOST_ROUNDS):
             if (better := self._without_losers(best)) is best:
                 break
@@ -81,22 +72,19 @@ class Pruner:
         What its 8-bit layers can gain has been tried with that format.
         """
         if fp16_ms := self._fp16.ms:
-            narrow, wide = (self._predicted(plan).ms / fp16_ms for plan in (in_4_bits, in_8_bits))
+            narrow, wide = (
+                forecast(plan, self._target).ms / fp16_ms for plan in (in_4_bits, in_8_bits)
+            )
             if narrow >= to_beat:
                 raise CannotWinError(narrow)
             if wide - narrow < MIN_NOISE:
                 raise CannotWinError(1.0)
 
     @cached_property
-    def _fp16(self) -> _Predicted:
-        return self._predicted(self._fp16_plan)
+    def _fp16(self) -> Forecast:
+        return forecast(self._fp16_plan, self._target)
 
-    def _predicted(self, plan: Plan) -> _Predicted:
-        lowered = outline(plan)
-        engine = predicted(lowered.graph, self._target)
-        return _Predicted(lowered, engine, Costs.of(engine).estimated_ms() or 0.0)
-
-    def _without_losers(self, start: _Predicted) -> _Predicted:
+    def _without_losers(self, start: Forecast) -> Forecast:
         """Return losing runs to float: the worst one by one, and then the rest at once.
 
         A cut through a chain of 8-bit kernels adds conversions, so each is predicted anew.
@@ -107,11 +95,11 @@ class Pruner:
         for layers in filter(None, [*(run.layers for run in runs[:_MOST_SINGLE_TRIALS]), rest]):
             plan = best.lowered.plan
             slow = {key: REASONS["not-faster"] for key in layers if key not in plan.float_reasons}
-            trial = self._predicted(self._placement.trimmed(plan.explain(slow)))
+            trial = forecast(self._placement.trimmed(plan.explain(slow)), self._target)
             best = trial if trial.ms < best.ms else best
         return best
 
-    def _by_layer(self, found: _Predicted) -> list[_Run]:
+    def _by_layer(self, found: Forecast) -> list[_Run]:
         """Charge each difference from the FP16 engine to the nearest 8-bit layer."""
         engine, graph = found.engine, found.engine.graph
         layers = list(filter(engine.is_low_precision, graph.working_nodes(ops.CONV_MATMUL)))

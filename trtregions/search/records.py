@@ -1,7 +1,8 @@
 """Describes what a search did. Each field is a released JSON key."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from trtregions.cost.records import Signals
 
@@ -14,6 +15,14 @@ class Effect(NamedTuple):
 
 
 @dataclass(frozen=True)
+class EditedPair:
+    """A Q/DQ pair, and what an edit did to it."""
+
+    nodes: tuple[str, ...]
+    change: str  # added, removed or changed; or reused or bypassed, where others read it too
+
+
+@dataclass(frozen=True)
 class KeptEdit:
     """An edit that is in the written model."""
 
@@ -22,6 +31,11 @@ class KeptEdit:
     reason: str
     effect: Effect | None  # None where it is not for speed
     purpose: str = "speed"  # or build, for a repair, or accuracy
+    pairs: tuple[EditedPair, ...] = ()
+    extra_ms: float | None = None  # estimated, where there is no `effect`; below 0 for a gain
+    accuracy_change: float | None = None  # on the search's samples
+    measured_with: int = 0  # the other edits that share these two figures
+    _edges: Sequence[Any] = field(default=(), repr=False, compare=False)  # of the plan
 
 
 @dataclass(frozen=True)

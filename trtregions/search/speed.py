@@ -47,7 +47,7 @@ class SpeedSearch:
         team = _disjoint(team, _claimed)
         self._teamed.update(move.key for move in team)
         trial = self._try(base, self._candidates.accurate(base.plan, team))
-        return self._keep(trial, {}) if trial and trial.verdict == "faster" else base
+        return self._keep(base, trial, {}) if trial and trial.verdict == "faster" else base
 
     def _round(self, base: Built, moves: list[Move]) -> Built:
         """Try moves that touch different kernels, and copy the winners to their repeats."""
@@ -93,7 +93,7 @@ class SpeedSearch:
                 for move, effect in zip(batch, attempt.effects, strict=True)
             )
             if attempt.verdict == "faster" and not does_harm:
-                return self._keep(attempt, alone)
+                return self._keep(base, attempt, alone)
             proven = [move for move in batch if move in winners]
             if len(proven) == len(batch) and (len(batch) == 1 or attempt.verdict == "same"):
                 self._candidates.drop(batch)
@@ -101,15 +101,19 @@ class SpeedSearch:
             chosen = proven if len(proven) < len(batch) else batch[: len(batch) // 2]
         return base
 
-    def _keep(self, trial: _Trial, alone: dict[Move, Effect]) -> Built:
+    def _keep(self, base: Built, trial: _Trial, alone: dict[Move, Effect]) -> Built:
         for move, effect in zip(trial.moves, trial.effects, strict=True):
             names = tuple(node.name for node in move.nodes)
+            own = alone.get(move, effect)
             self._history.kept.append(
-                KeptEdit(move.kind, names, move.reason, alone.get(move, effect))
+                KeptEdit(move.kind, names, move.reason, own, _edges=move.edges)
             )
             self._candidates.keep(move)
-        scores = self._evaluator.score(trial.built.plan) if self._evaluator else None
-        self._say.reached(scores.accuracy if scores else None, trial.built.signals())
+        accuracy = None
+        if evaluator := self._evaluator:
+            before, accuracy = (evaluator.score(each.plan).accuracy for each in (base, trial.built))
+            self._history.credit(len(trial.moves), accuracy - before)
+        self._say.reached(accuracy, trial.built.signals())
         return trial.built
 
     def _try(self, base: Built, batch: list[Move]) -> _Trial | None:

@@ -1,5 +1,6 @@
 """Groups a plan's quantizers into the units that get more bits together, and ranks those."""
 
+import math
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
@@ -8,18 +9,17 @@ from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.scores import Scores
 from trtregions.accuracy.screening import Stakes
 from trtregions.accuracy.tasks.tally import USUAL_FLOORS
+from trtregions.cost.changes import changes
 from trtregions.cost.gains import Gains
 from trtregions.graph import dtypes, ops
 from trtregions.graph.attention import attention_blocks
 from trtregions.graph.disjoint import DisjointSets
 from trtregions.graph.node import Node
 from trtregions.graph.walks import origin
-from trtregions.plan.float_model import Quantizer
-from trtregions.plan.lower import outline
+from trtregions.plan.float_model import Edge, Quantizer
 from trtregions.plan.plan import Plan
-from trtregions.predict.deployed import predicted
-from trtregions.search.context import Context
 from trtregions.search.floor import Floor
+from trtregions.search.forecast import Forecast
 
 _LEAST_MS = 1e-6
 
@@ -29,6 +29,7 @@ class Unit:
     """Quantizers that only pay together: of layers that share an input, or of attention."""
 
     quantizers: list[Quantizer]
+    edges: list[Edge]
     nodes: list[Node]
     follows: Node | None  # the 8-bit attention that cannot do without its pair
     loss: float = 0.0
@@ -48,10 +49,8 @@ class Unit:
     def reason(self) -> str:
         more = f", together with {len(self.nodes) - 1} more" if self.nodes[1:] else ""
         cost = self.task_cost or f"{self.loss:.2g} of accuracy"
-        return (
-            f"In {self.bits} bits, {self.nodes[0].name} cost about {cost}{more}, "
-            f"for {self.saved_ms:.2g} ms estimated."
-        )
+        gain = f"for {self.saved_ms:.2g} ms estimated" if self.saved_ms > 0 else "and saved no time"
+        return f"In {self.bits} bits, {self.nodes[0].name} cost about {cost}{more}, {gain}."
 
 
 def with_their_attention(every: Sequence[Unit], units: Sequence[Unit]) -> list[Unit]:
@@ -62,15 +61,13 @@ def with_their_attention(every: Sequence[Unit], units: Sequence[Unit]) -> list[U
 
 def ranked(
     units: list[Unit],
-    plan: Plan,
+    start: Forecast,
     scores: Scores,
     evaluator: Evaluator,
     floor: Floor,
-    context: Context,
 ) -> list[Unit]:
     """Return the units, first those that lose the most accuracy for the time that they save."""
-    lowered = outline(plan)
-    gains = Gains(predicted(lowered.graph, context.builds.target._replace(compiler="tensorrt")))
+    lowered, plan, gains = start.lowered, start.lowered.plan, Gains(start.engine)
 
     def saved_ms(unit: Unit) -> float:
         sites = filter(None, map(lowered.site_of, unit.quantizers))
@@ -95,6 +92,27 @@ def ranked(
     return sorted(rated, key=lambda unit: -unit.loss / unit.price)
 
 
+def settled(units: Sequence[Unit], before: Forecast, after: Forecast, gain: float) -> list[Unit]:
+    """Share out among widened units what they changed together: the time, and `gain` in accuracy.
+
+    The ranking knew only each one's own kernels, and not the conversions that come around them.
+    """
+    graph, owners = after.engine.graph, {n.key: unit for unit in units for n in unit.nodes}
+    keys = ((graph.rank[node.id], after.lowered.source_key(node)) for node in graph.nodes)
+    by_rank = {rank: owners[key] for rank, key in keys if key in owners}
+    extra = dict.fromkeys(units, 0.0)
+    for old, new in changes(before.engine, after.engine)[0] if by_rank else ():
+        nodes = (graph.by_name.get(node.name) for node in new.nodes or old.nodes)
+        ranks = [graph.rank[node.id] for node in nodes if node] or [0]
+        own = {by_rank[rank] for rank in ranks if rank in by_rank}
+        own = own or {by_rank[min(by_rank, key=lambda rank: abs(rank - ranks[0]))]}
+        for unit in own:
+            extra[unit] += (new.ms - old.ms) * unit.price / math.fsum(each.price for each in own)
+    loss = sum(unit.loss for unit in units)
+    scale = gain / loss if gain > 0 and loss > 0 else 1.0
+    return [replace(unit, loss=unit.loss * scale, saved_ms=extra[unit]) for unit in units]
+
+
 def units_of(plan: Plan, protected: Container[str]) -> list[Unit]:
     """Return a plan's units in the graph's order, without those that touch a protected node."""
     graph, sets, blocks = plan.graph, DisjointSets[object](), attention_blocks(plan.graph)
@@ -112,5 +130,6 @@ def units_of(plan: Plan, protected: Container[str]) -> list[Unit]:
         nodes = nodes or [plan.model.node(plan.edges[own[0]][0].node)]  # It is a model's output.
         writers = (origin(graph, each.tensor, ops.COMMUTING) for each in own)
         follows = next((writer for writer in writers if writer and writer.id in contexts), None)
-        units.append(Unit(own, list({node.id: node for node in nodes}.values()), follows))
+        edges = [edge for each in own for edge in plan.edges[each]]
+        units.append(Unit(own, edges, list({node.id: node for node in nodes}.values()), follows))
     return units

@@ -1,17 +1,38 @@
-// The column beside the graph, which describes whatever is selected.
+// The column that describes whatever is selected. Each new subject is a step in the browser's history.
 class Details {
-  constructor(onclose) {
+  // `capture` returns a function that brings back the rest of the page as it is now.
+  constructor(onclose, capture) {
     this.body = html("div");
+    this.back = html("button", { class: "link back", onclick: () => history.back() }, "\u2039 Back");
     const close = html("button", { class: "close", "aria-label": "Close the details", title: "Close (Escape)", onclick: onclose }, "\u00d7");
-    this.element = html("section", { class: "details panel", hidden: "", tabindex: -1, "aria-label": "Details" }, close, this.body);
+    this.element = html("section", { class: "details panel", hidden: "", tabindex: -1, "aria-label": "Details" }, close, this.back, this.body);
+    this.trail = new Trail(() => this.capture(capture()));
   }
 
   show(...parts) {
     const hadFocus = this.element.contains(document.activeElement);
+    this.trail.leave();
+    releaseCard();
+    this.back.hidden = this.element.hidden;
     this.body.replaceChildren(html("div", {}, parts));
     this.element.hidden = false;
     this.element.scrollTop = 0;
     if (hadFocus) this.element.focus();
+  }
+
+  capture(restoreRest) {
+    const [content, card, focus] = [this.body.firstChild || "", document.querySelector(".card.active"), document.activeElement];
+    const [{ hidden, scrollTop }, isFirst, { scrollY }] = [this.element, this.back.hidden, window];
+    return () => {
+      this.body.replaceChildren(content);
+      Object.assign(this.element, { hidden, scrollTop });
+      this.back.hidden = isFirst;
+      releaseCard();
+      card?.classList.add("active");
+      restoreRest();
+      window.scrollTo(0, scrollY);
+      focus?.focus({ preventScroll: true });
+    };
   }
 }
 
@@ -19,66 +40,27 @@ function facts(rows) {
   return html("dl", {}, rows.filter((row) => row && row[1]).map(([key, value]) => [html("dt", {}, term(key.toLowerCase(), key)), html("dd", {}, value)]));
 }
 
-function nodeLinks(graph, ids) {
-  const link = (id) => {
-    const node = graph.pane.nodes[id];
-    return html("li", {}, html("button", { class: "link", onclick: () => graph.actions.node(id, true) }, html("b", {}, node.mark || node.op), " ", node.name));
-  };
-  return html("ul", { class: "members" }, ids.map(link));
-}
-
-function kernelFacts(graph, id) {
-  const { time, kernels } = graph.pane;
-  const kernel = kernels[id];
+function kernelFacts(kernel, time, name) {
   const share = totalMs(time) && kernelMs(kernel, time) !== null && ` (${percent(kernelMs(kernel, time) / totalMs(time))} of all)`;
   const explained = (word) => (Object.hasOwn(DATA.terms, word) ? [word, html("span", { class: "soft meaning" }, DATA.terms[word])] : word);
   const isTypeExplained = Object.hasOwn(DATA.terms, kernel.type);
   return facts([
-    ["Kernel", html("button", { class: "link", onclick: () => graph.actions.kernel(id, true) }, `#${id} ${tail(kernel.name, 160)}`)],
+    ["Kernel", name],
     ["Source", kernel.predicted && explained("predicted")],
     ["Kind", isTypeExplained ? kernel.kind : explained(kernel.kind)],
     ["Type", kernel.type !== kernel.kind && explained(kernel.type)],
     ["Precision", kernel.precision || "unknown"], ["Reads", kernel.inputs], ["Writes", kernel.outputs],
     ["Measured", kernel.ms !== null && [duration(kernel.ms, true), share]],
     ["Estimated", kernel.estimated_ms !== null && [duration(kernel.estimated_ms, false), kernel.ms === null && share]],
-    ["Moves", byteSize(kernel.bytes)], ["Why", kernel.reason], ["Tactic", tail(kernel.tactic, 120)],
+    ["Moves", byteSize(kernel.bytes)], ["Weights", kernel.weight_bytes && byteSize(kernel.weight_bytes)],
+    ["Why", kernel.reason], ["Tactic", kernel.tactic],
   ]);
 }
 
-function describeKernel(graph, id) {
-  const { nodes, kernels } = graph.pane;
-  const own = [...kernels[id].nodes].sort((a, b) => nodes[b].working - nodes[a].working);
+function placeText({ message, fix, gain }, finding) {
   return [
-    html("h3", {}, graph.titled(`Kernel #${id}`)), kernelFacts(graph, id),
-    html("h2", {}, own.length ? count(own.length, "node") : "No node of its own"), nodeLinks(graph, own),
-    !own.length && kernels[id].mentions.length > 0 && [html("h2", {}, "Does a part of"), nodeLinks(graph, kernels[id].mentions)],
-  ];
-}
-
-function describeNode(graph, id) {
-  const { nodes, tensors, weightPairs } = graph.pane;
-  const node = nodes[id];
-  const typed = (ids) => ids.map((t) => html("div", {}, tensors[t][1], " ", html("span", { class: "soft" }, tail(tensors[t][0], 48))));
-  const [pattern, size, rules] = DATA.regions?.[node.region] || [];
-  return [
-    html("h3", {}, graph.titled(node.name)),
-    facts([["Operator", node.op], ["Loss", graph.losses?.has(id) && graph.losses.get(id).toPrecision(2)]]),
-    html("h2", {}, "In the engine"),
-    node.fate !== "kernel" && html("p", {}, DATA.fates[node.fate]), node.kernel !== null && kernelFacts(graph, node.kernel),
-    html("h2", {}, "In the ONNX file"), facts([["Inputs", typed(node.in)], ["Outputs", typed(node.out)]]),
-    weightPairs[id] && nodeLinks(graph, weightPairs[id]),
-    pattern && [
-      html("h2", {}, term("region", `Region ${node.region}`)), html("p", {}, `${count(size, "node")}, pattern ${pattern}`),
-      rules.map((rule) => html("p", { class: "soft" }, `${rule}: ${DATA.reasons[rule]}`)),
-    ],
-  ];
-}
-
-function describePlace(graph, place) {
-  return [
-    html("p", {}, place.message), place.fix && html("p", { class: "fix" }, "Fix: " + place.fix),
-    place.qdq.length > 0 && [html("h2", {}, term("Q/DQ")), nodeLinks(graph, place.qdq)],
-    place.nodes.length > 0 && [html("h2", {}, count(place.nodes.length, "node")), nodeLinks(graph, place.nodes)],
+    html("p", {}, message), fix && html("p", { class: "fix" }, "Fix: " + fix),
+    gain > 0 && html("p", { class: "soft" }, "Estimated gain here: ", duration(gain, false), ` on ${finding.gainFor}`),
   ];
 }
 
@@ -92,6 +74,18 @@ function stepper(title, places, visit) {
     body.replaceChildren(html("div", {}, visit(places[at])));
   };
   const button = (by, label, text) => html("button", { "aria-label": label, disabled: places.length < 2 && "", onclick: () => go(by) }, text);
-  const steps = html("div", { class: "steps" }, button(-1, "Previous place", "\u2039 Back"), counter, button(1, "Next place", "Next \u203a"));
+  const steps = html("div", { class: "steps" }, button(-1, "Previous place", "\u2039 Previous"), counter, button(1, "Next place", "Next \u203a"));
   return { element: [html("h3", {}, title), steps, body], go };
+}
+
+// A card that opens its places in the details. A further click goes to the next.
+function steppingCard(makeCard, details, title, places, visit) {
+  let steps = null;
+  const button = makeCard(() => {
+    if (button.classList.contains("active")) return steps.go(1);
+    steps = stepper(title, places, visit);
+    details.show(steps.element);
+    return steps.go(0);
+  });
+  return button;
 }

@@ -17,6 +17,11 @@ class GraphPane {
     return this.pane.label ? `${this.pane.label}: ${text}` : text;
   }
 
+  idOf(name) {
+    this.ids ??= new Map(this.pane.nodes.map((node, id) => [node.name, id]));
+    return this.ids.get(name);
+  }
+
   toolbar() {
     const { pane } = this;
     const search = new Search(pane, ({ kind, id }) => this.actions[kind](id, true));
@@ -44,6 +49,16 @@ class GraphPane {
     this.draw(folded);
     if (this.scene) this.viewport.showTop(this.scene.layout);
     this.mark(this.target, true);
+  }
+
+  // Returns a function that brings back the present folding, marks and view.
+  capture() {
+    const [folded, { target }, { view }] = [this.foldBox.checked, this, this.viewport];
+    return () => {
+      this.draw(folded);
+      this.mark(target, false);
+      this.viewport.move(view);
+    };
   }
 
   draw(folded) {
@@ -133,7 +148,9 @@ class GraphPane {
       this.extraBox.checked = true;
       this.canvas.classList.add("with-extra");
     }
-    const own = [...this.framesOf(target.kernels), ...this.shapesOf(target.nodes), ...this.pairShapes(target), ...this.linesOf(target)];
+    // Where not all fit, the first ones count.
+    const kernels = this.framesOf(target.kernels);
+    const own = [...kernels.slice(0, 1), ...this.shapesOf(target.nodes), ...this.pairShapes(target), ...this.linesOf(target), ...kernels.slice(1)];
     const found = own.length ? own : this.shapesOf(ids.map((id) => nodes[id].anchor));
     if (found.length) this.viewport.frame(found.map(({ box }) => box));
   }

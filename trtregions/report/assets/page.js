@@ -1,15 +1,19 @@
 // A page with one or two graphs. It keeps them, the details and the tables on the same subject.
 class Page {
   constructor() {
-    this.details = new Details(() => this.clear());
+    this.details = new Details(() => this.clear(), () => this.capture());
     this.graphs = DATA.panes.map((pane) => new GraphPane(pane, (graph) => this.actionsFor(graph), lossesByNode()));
     this.twins = [new Map(DATA.twins), new Map(DATA.twins?.map(([a, b]) => [b, a]))];
+  }
+
+  capture() {
+    const restorers = this.graphs.map((graph) => graph.capture());
+    return () => restorers.forEach((restore) => restore());
   }
 
   actionsFor(graph) {
     // The details come first, since they take width from the graph.
     const select = (description, target, go) => {
-      releaseCard();
       this.details.show(description);
       this.mark(graph, target, go);
     };
@@ -114,9 +118,12 @@ function buildPage() {
   document.addEventListener("keydown", (event) => event.key === "Escape" && page.escape(charts));
   document.body.append(
     html("div", { class: "top" }, header(),
-      html("main", {}, sidebar(page, charts), page.graphs.map((graph) => graph.element), page.details.element)),
+      html("main", {}, sidebar(page), page.graphs.map((graph) => graph.element), page.details.element)),
     html("div", { class: "below" },
-      html("div", { class: "tables" }, tables.map((table) => table.element)), DATA.score && scorePanel(page, DATA.score), glossary()),
+      html("div", { class: "tables" },
+        html("aside", {}, charts?.element, DATA.signals && signalTable(), DATA.trade && tradeChart(DATA.trade)),
+        tables.map((table) => table.element)),
+      DATA.score && scorePanel(page, DATA.score), glossary()),
   );
   for (const graph of page.graphs) graph.start();
 }

@@ -9,10 +9,12 @@ function figures(list) {
 
 function header() {
   const [, source, rest] = (DATA.evidence || "").match(/^([\w-]*)(.*)/s);
-  document.title = "trtregions: " + DATA.title;
+  document.title = dotted("trtregions", DATA.lead, DATA.title);
   return html("header", {},
     html("div", { class: "title" }, html("h1", {}, DATA.title), DATA.lead && html("p", {}, DATA.lead)),
     figures(DATA.figures),
+    DATA.answer && html("dl", { class: "answer" }, DATA.answer.map(([label, text]) =>
+      [html("dt", {}, label), html("dd", {}, label === "Build" ? html("code", {}, text) : text)])),
     (DATA.warnings || []).map((text) => html("p", { class: "caution" }, "Warning: " + text)),
     html("ul", { class: "notes soft" },
       source && html("li", { class: DATA.mock && "mock" }, "Evidence: ", term(source), rest),
@@ -37,11 +39,13 @@ function findingCard(finding, onclick) {
   return card(
     `finding ${finding.severity}`, onclick,
     html("b", {}, `${finding.severity}: ${finding.code}`), html("span", { class: "soft" }, finding.cost),
+    finding.gainFor && html("span", { class: "soft" }, html("em", { class: "chip" }, term("estimated")), ` for ${finding.gainFor}`),
     html("span", {}, finding.message), html("span", { class: "fix" }, "Fix: " + finding.fix),
+    finding.otherFixes > 0 && html("span", { class: "soft" }, "Other places need another fix. Step through them."),
   );
 }
 
-function section(title, items, toCard, atFirst = MOST_CARDS) {
+function section(title, items, toCard, atFirst = MOST_CARDS, total = items.length) {
   const cards = (from, to) => items.slice(from, to).map((item) => toCard(item));
   const more = (from) => from < items.length && html("button", {
     class: "link",
@@ -51,7 +55,7 @@ function section(title, items, toCard, atFirst = MOST_CARDS) {
       added[0].focus();
     },
   }, `Show more: ${items.length - from} left`);
-  return [html("h2", {}, `${title} (${items.length})`), cards(0, atFirst), more(atFirst)];
+  return [html("h2", {}, `${title} (${total})`), cards(0, atFirst), more(atFirst)];
 }
 
 // A click on a bar keeps only its kernels; one bar of each chart can be chosen.

@@ -38,7 +38,7 @@ class Scene {
     const kernel = this.pane.kernels[id];
     const ms = kernel.ms !== null ? milliseconds(kernel.ms) : this.pane.time.basis !== "profile" && estimate(kernel.estimated_ms);
     const kind = kernel.kind === "convolution" ? "conv" : kernel.kind;
-    const converts = kind === "reformat" && kernel.precision && kernel.writes && kernel.writes !== kernel.precision;
+    const converts = ["reformat", "copy"].includes(kind) && kernel.precision && kernel.writes && kernel.writes !== kernel.precision;
     const what = converts ? `${kernel.precision} \u2192 ${kernel.writes}` : `${kind} ${kernel.precision || ""}`;
     return [
       svg("text", { class: "caption", x: x + 4, y: y + dy }, `#${id} ${what}`),

@@ -10,21 +10,11 @@ function signalTable() {
 }
 
 function findingSection(page, graph) {
-  const toCard = (finding) => {
-    let steps = null;
-    const visit = (place) => {
-      page.mark(graph, { ...place, kernels: place.nodes.length || place.qdq.length ? [] : place.kernels }, true);
-      return describePlace(graph, place);
-    };
-    const button = findingCard(finding, () => {
-      if (!finding.places.length) return;
-      if (button.classList.contains("active")) return steps.go(1);
-      steps = stepper(graph.titled(finding.code), finding.places, visit);
-      page.details.show(steps.element);
-      steps.go(0);
-    });
-    return button;
-  };
+  const toCard = (finding) => steppingCard((onclick) => findingCard(finding, onclick), page.details, graph.titled(finding.code), finding.places, (place) => {
+    const homes = [...place.nodes, ...place.qdq].map((id) => graph.pane.nodes[id].kernel).filter((id) => id !== null);
+    page.mark(graph, { ...place, kernels: place.kernels.length ? place.kernels : homes }, true);
+    return describePlace(graph, place, finding);
+  });
   return section(graph.pane.label ? graph.titled("findings") : "Findings", graph.pane.findings, toCard);
 }
 
@@ -54,16 +44,6 @@ function changeCard(page, sides) {
     html("span", { class: "outcome" }, outcome));
 }
 
-function kernelOps(pane, kernel) {
-  const nodes = kernel.nodes.map((id) => pane.nodes[id]).filter((node) => node.working);
-  return nodes.map((node) => node.mark || node.op).join(" ");
-}
-
-function kernelSummary(pane, id) {
-  const kernel = pane.kernels[id];
-  return dotted(`#${id} ${kernel.kind}`, kernel.precision, kernelOps(pane, kernel));
-}
-
 function lossCard(page, { loss, saves, nodes, qdq }) {
   const [graph] = page.graphs;
   const readers = nodes.slice(0, 2).map((id) => graph.pane.nodes[id].name).join(", ") || "an output";
@@ -77,23 +57,40 @@ function lossCard(page, { loss, saves, nodes, qdq }) {
   return card("pair", show, html("b", {}, name), html("span", {}, term("loss"), ` ${loss.toPrecision(2)}`, saving));
 }
 
-// An edit names nodes of the model that it started from, and some of them are gone.
-function editCard(page, [title, reason, names]) {
-  const wanted = new Set(names);
-  const show = () => {
-    const found = page.graphs.map(({ pane }) => [...pane.nodes.keys()].filter((id) => wanted.has(pane.nodes[id].name)));
-    page.details.show(html("h3", {}, title), html("p", {}, reason), nodeLinks(page.graphs.at(-1), found.at(-1)));
-    page.graphs.forEach((graph, side) => graph.mark({ nodes: found[side] }, true));
+// Nodes go by name here, since an edit's are those of the model that it started from.
+function editCard(page, { title, effect, reason, places }) {
+  const [first, last] = [page.graphs[0], page.graphs.at(-1)];
+  const named = (graph, names) => names.map((name) => graph.idOf(name)).filter((id) => id !== undefined);
+  const pairList = ([label, pairs]) => {
+    const graph = label === "Removed" ? first : last;
+    const item = (names) => {
+      const ids = named(graph, names);
+      return html("li", {}, ids.length ? html("button", { class: "link", onclick: () => graph.actions.node(ids[0], true) }, names.join(", ")) : names.join(", "));
+    };
+    return [html("h2", {}, `${label} ${count(pairs.length, "pair")}`), html("ul", { class: "members pairs" }, pairs.map(item))];
   };
-  return card("edit", show, html("b", {}, title), html("span", {}, reason));
+  const visit = ({ reason: why, effect: own, nodes, pairs = {} }) => {
+    const { Removed = [], Bypassed = [], Added = [], Reused = [], Changed = [] } = pairs;
+    const operators = (graph) => named(graph, nodes).filter((id) => !graph.pane.nodes[id].mark || !Object.keys(pairs).length);
+    for (const graph of page.graphs) {
+      const qdq = named(graph, [graph === last ? [Added, Reused] : [Removed, Bypassed], Changed].flat(Infinity));
+      graph.mark({ nodes: operators(graph), qdq: qdq.length ? qdq : undefined }, true);
+    }
+    const shown = operators(last).length ? last : first;
+    return [
+      html("p", {}, why), own && html("p", { class: "effect" }, own), Object.entries(pairs).map(pairList),
+      operators(shown).length > 0 && [html("h2", {}, count(operators(shown).length, "node")), nodeLinks(shown, operators(shown))],
+    ];
+  };
+  const lines = [html("b", {}, title), html("span", { class: "effect" }, effect), html("span", {}, reason)];
+  return steppingCard((onclick) => card("edit", onclick, lines), page.details, title, places, visit);
 }
 
-function sidebar(page, charts) {
+function sidebar(page) {
   const lists = Object.entries(DATA.lists || {}).filter(([, items]) => items.length);
   const findings = page.graphs.map((graph) => findingSection(page, graph));
   return html("aside", {},
-    charts?.element, DATA.trade && tradeChart(DATA.trade), DATA.signals && signalTable(),
-    lists.map(([title, items]) => section(title, items, (item) => editCard(page, item), AT_FIRST)),
+    lists.map(([title, items]) => section(title, items, (item) => editCard(page, item), AT_FIRST, items.flatMap(({ places }) => places).length)),
     DATA.changes && section("Changes, largest first", DATA.changes, (sides) => changeCard(page, sides), AT_FIRST),
     findings,
     DATA.losses && section("Pairs by accuracy lost", DATA.losses, (loss) => lossCard(page, loss), AT_FIRST));
