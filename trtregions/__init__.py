@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from trtregions.data.images import Images
     from trtregions.engine.options import BuildOptions, Recording
     from trtregions.engine.records import Check, Deployment, Evidence, Latency, TensorInfo
-    from trtregions.findings.records import Finding
+    from trtregions.findings.records import Finding, Place
     from trtregions.match.records import Mismatch, NodeFate, OperatorCoverage, Score
     from trtregions.qdq.records import OperatorCount, Unit
     from trtregions.regions.options import SearchOptions
@@ -56,7 +56,15 @@ if TYPE_CHECKING:
         Tuning,
         Validation,
     )
-    from trtregions.search.records import Closeness, Effect, Exemption, KeptEdit, Ship, SkippedEdit
+    from trtregions.search.records import (
+        Closeness,
+        EditedPair,
+        Effect,
+        Exemption,
+        KeptEdit,
+        Ship,
+        SkippedEdit,
+    )
     from trtregions.verify.records import EngineCheck
 
 __all__ = [
@@ -72,6 +80,7 @@ __all__ = [
     "Comparison",
     "Coverage",
     "Deployment",
+    "EditedPair",
     "Effect",
     "EngineCheck",
     "EngineReport",
@@ -92,6 +101,7 @@ __all__ = [
     "OperatorCount",
     "OperatorCoverage",
     "OutputAccuracy",
+    "Place",
     "PrecisionChange",
     "QdqReport",
     "Quantization",

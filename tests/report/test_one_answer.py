@@ -28,6 +28,14 @@ def float_skips(blocks):
     return net.model(net.qconv(x))
 
 
+def long_chain(axis_of_last):
+    net = Net()
+    x = net.input(1, 32, 16, 16)
+    for axis in [0] * 24 + [axis_of_last]:
+        x = net.relu(net.qconv(x, axis=axis))
+    return net.model(net.qconv(x))
+
+
 def places(result):
     return sum((Counter({found.code: found.count}) for found in result.findings), Counter())
 
@@ -94,7 +102,7 @@ def test_a_faster_model_that_lost_its_accuracy_has_both_in_the_headline(order, c
 
 
 def test_a_win_by_counts_is_not_taken_back_by_its_estimate():
-    result = trtregions.compare(resnet(skips=True), resnet(skips=True, pool=True), PREDICT)
+    result = trtregions.compare(long_chain(1), long_chain(0), PREDICT)
     assert (result.verdict, result.basis) == ("b", "counts")
     assert result.estimate.low < 1 < result.estimate.high
     assert result.reason.startswith("B has") and "can tell" not in result.reason
