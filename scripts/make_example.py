@@ -1,4 +1,4 @@
-"""Writes the files of docs/example.md: MiniLM, sentences for it, and another tool's INT8 version.
+"""Writes the worked example's files: MiniLM, sentences, and another tool's INT8 version.
 
 Usage: make_example.py DIR      (needs `pip install transformers`)
 The model is Xenova's export of sentence-transformers/all-MiniLM-L6-v2 (Apache 2.0).

@@ -125,6 +125,6 @@ def test_export_names_the_range_of_region_ids(tmp_path):
 
 
 def test_the_manual_lists_every_rule():
-    manual = (Path(__file__).resolve().parents[2] / "docs/regions.md").read_text()
+    manual = (Path(__file__).resolve().parents[2] / "docs/reference/rules.md").read_text()
     rules = [rule for table in RULE_SETS.values() for rule in table]
     assert [rule.name for rule in rules if f"| `{rule.name}` | {rule.reason} |" not in manual] == []

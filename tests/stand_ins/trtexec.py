@@ -100,7 +100,8 @@ def made_up_ms(layer):
 
 
 def export(given, layers, major):
-    Path(given["exportLayerInfo"]).write_text(json.dumps({"Layers": layers, "Bindings": []}))
+    if "exportLayerInfo" in given:
+        Path(given["exportLayerInfo"]).write_text(json.dumps({"Layers": layers, "Bindings": []}))
     if "saveEngine" in given:
         saved = {"Layers": layers, "model": given["onnx"]}
         Path(given["saveEngine"]).write_bytes(b"ftrt" + json.dumps(saved).encode())
@@ -176,7 +177,7 @@ def main(folder, words):
     if "exportOutput" in given:
         infer(given, settings)
         return
-    home, calls = Path(given["exportLayerInfo"]).parent, folder / "calls.jsonl"
+    home, calls = Path(given.get("exportLayerInfo", ".")).parent, folder / "calls.jsonl"
     files = {file.name: file.stat().st_size for file in home.iterdir()}
     call = {"words": words, "folder": str(home), "mode": home.stat().st_mode, "files": files}
     call["cache"] = Path(given["calib"]).read_text() if "calib" in given else None

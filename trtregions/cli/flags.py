@@ -161,7 +161,7 @@ engine_build = _together(
     click.option("--fp16", is_flag=True, help="Allow FP16 (TensorRT 8.6 and 10)."),
     click.option("--int8", is_flag=True, help="Allow INT8 (TensorRT 8.6 and 10)."),
     click.option("--bf16", is_flag=True, help="Allow BF16 (TensorRT 10)."),
-    click.option("--best", is_flag=True, help="Allow all three, as trtexec does."),
+    click.option("--best", is_flag=True, help="Allow FP16, INT8 and BF16, as trtexec does."),
     click.option(
         "--strongly-typed/--no-strongly-typed",
         default=None,
@@ -169,7 +169,13 @@ engine_build = _together(
     ),
     plugins,
     click.option("--timing-cache", type=PATH, help="Tactic timing cache to read and update."),
-    click.option("--optimization-level", type=click.IntRange(0, 5), default=3, show_default=True),
+    click.option(
+        "--optimization-level",
+        type=click.IntRange(0, 5),
+        default=3,
+        show_default=True,
+        help="The builder's effort.",
+    ),
     click.option("--no-cache", is_flag=True, help="Build even if the layers are cached."),
     timeout,
 )

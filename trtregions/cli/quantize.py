@@ -45,7 +45,13 @@ from trtregions.qdq.formats import INT8, PRECISIONS
     metavar="PATTERN",
     help="Leave nodes with such names in float; with --precision fp16, in FP32.",
 )
-@click.option("--max-builds", type=click.IntRange(1), default=5, show_default=True)
+@click.option(
+    "--max-builds",
+    type=click.IntRange(1),
+    default=5,
+    show_default=True,
+    help="The most engines to build.",
+)
 @flags.build
 @flags.json_output
 @flags.html_output

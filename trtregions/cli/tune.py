@@ -22,7 +22,13 @@ from trtregions.cli.progress import shown_progress
 )
 @flags.min_agreement
 @flags.measure
-@click.option("--max-builds", type=click.IntRange(1), default=30, show_default=True)
+@click.option(
+    "--max-builds",
+    type=click.IntRange(1),
+    default=30,
+    show_default=True,
+    help="The most engines to build.",
+)
 @click.option(
     "--min-similarity",
     type=click.FloatRange(-1, 1),

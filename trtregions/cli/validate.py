@@ -32,7 +32,7 @@ _LEAST_COVERAGE = 0.9
 @flags.verbose
 @flags.config
 def command(models: tuple[str, ...], **given: Any) -> None:
-    """Score regions against real kernels, and name the Q/DQ pairs that cost speed."""
+    """Name the Q/DQ pairs that cost speed, and score regions against real kernels."""
     output.check_paths()
     outcomes = _one(models[0], given) if len(models) == 1 else _several(models, given)
     report = output.terminal(given["json_path"], given["verbose"])

@@ -20,7 +20,7 @@ class Time:
     notes: tuple[str, ...]
     low_ms: float | None = None  # The range holds four real latencies in five.
     high_ms: float | None = None
-    error_basis: str = "recorded"  # or predicted, stand-in or ratio
+    error_basis: str = "recorded"  # recorded, predicted, stand-in or ratio
     gaps: tuple[str, ...] = ()  # what few or no measurements cover; each widens the range
     scale: float | None = None  # of the estimates, where the user gave a measured time
 

@@ -74,7 +74,9 @@ class Screen:
         for fix, places in self._first(others, 2):
             names = [name for place in places for name in (*place.nodes, *place.qdq)[:1]]
             where = listing(names, len(names) if self._verbose else 1)
-            self._line((f"    Fix at {where or count(len(places), 'place')}: ", "green"), fix)
+            news = ". ".join(part for part in fix.split(". ") if part.rstrip(".") not in first)
+            label = f"    Fix at {where or count(len(places), 'place')}: "
+            self._line((label, "green"), f"{news.rstrip('.')}." if news else fix)
         self._rest(others, 2)
 
     def _evidence(self, evidence: Evidence) -> None:

@@ -164,8 +164,8 @@ class Comparison(Result):
     accuracy_low: Mapping[str, float | None] | None
     task: Mapping[str, TaskAgreement] | None
     _sides: Sequence[Attribution] = field(repr=False, compare=False)
-    headline: str = ""  # `verdict`, which is about speed alone, with the accuracy
-    a_in_fp16: Signals | None = None  # Without B: A with the FP32 that it has left converted
+    headline: str = ""  # the verdict, which is about speed alone, and the accuracy
+    a_in_fp16: Signals | None = None  # without B: A with its FP32 operators converted
 
 
 @dataclass(frozen=True)

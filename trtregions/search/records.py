@@ -30,7 +30,7 @@ class KeptEdit:
     nodes: tuple[str, ...]
     reason: str
     effect: Effect | None  # None where it is not for speed
-    purpose: str = "speed"  # or build, for a repair, or accuracy
+    purpose: str = "speed"  # speed, accuracy, or build for a repair
     pairs: tuple[EditedPair, ...] = ()
     extra_ms: float | None = None  # estimated, where there is no `effect`; below 0 for a gain
     accuracy_change: float | None = None  # on the search's samples

@@ -1,4 +1,4 @@
-"""Lists what the compilers parse, run in 8 bits and fuse. docs/targets.md is made from this file.
+"""Lists what the compilers parse, run in 8 bits and fuse. The manual's tables are made from it.
 
 An answer is for classic TensorRT unless it names another compiler. None means that no source says.
 """
