@@ -17,7 +17,7 @@ from trtregions.graph.trips import trips
 from trtregions.match.attribution import Attribution
 from trtregions.targets.gpus import power_modes
 from trtregions.targets.target import Target
-from trtregions.text.phrases import count, listing
+from trtregions.text.phrases import count, listing, spelled_shape
 
 _MIN_ESTIMATED_SHARE = 0.9
 _IMPLAUSIBLE_SCALE = 3
@@ -120,7 +120,7 @@ class Costs:
             shapes = [(name, graph.shape(name) or ()) for name in graph.inputs]
         else:  # A recording may have other sizes than its graph.
             shapes = [("input", tensor.dims) for tensor in self.kernels[0].layer.inputs[:1]]
-        spelled = [f"{n} {'x'.join(str(d or '?') for d in dims)}" for n, dims in shapes if dims]
+        spelled = [f"{name} {spelled_shape(dims)}" for name, dims in shapes if dims]
         gpu = "the profiled GPU" if self.is_measured else with_article(self.gpu.name)
         return f"{gpu} with {listing(spelled, 2)}" if spelled else gpu
 

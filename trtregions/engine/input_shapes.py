@@ -12,6 +12,7 @@ from trtregions.errors import InputError
 from trtregions.graph.model import Graph
 from trtregions.graph.symbols import input_symbols, parts_of, size_of
 from trtregions.graph.tensor_types import Shape
+from trtregions.text.phrases import spelled_shape
 
 _SHAPE_FIELDS = ("shapes", "min_shapes", "opt_shapes", "max_shapes")
 
@@ -242,7 +243,7 @@ def _declared(graph: Graph, name: str) -> str:
 
 
 def _spell(shape: Shape) -> str:
-    return "x".join(str(dim) if dim is not None else "?" for dim in shape) or "scalar"
+    return spelled_shape(shape) or "scalar"
 
 
 def require_known_inputs(options: BuildOptions, graphs: Iterable[Graph]) -> None:

@@ -145,7 +145,7 @@ def render(text: str, form: str, node_count: int) -> bytes:
 
 
 def _dims(graph: Graph, tensor: str) -> str:
-    return "x".join(str(dim or "?") for dim in graph.shape(tensor) or ())
+    return phrases.spelled_shape(graph.shape(tensor) or ())
 
 
 def _node_attributes(

@@ -22,6 +22,7 @@ from trtregions.report.layout import lay_out
 from trtregions.report.picture import Picture
 from trtregions.report.wording import visible
 from trtregions.results.json_form import plain
+from trtregions.text.phrases import spelled_shape
 
 _MOST_TENSORS = 16  # of one node
 
@@ -155,5 +156,5 @@ def _weight_pairs(graph: Graph, node_id: int) -> list[int]:
 
 
 def _file_type(graph: Graph, tensor: str) -> str:
-    dims = "x".join(str(dim or "?") for dim in graph.shape(tensor) or ())
+    dims = spelled_shape(graph.shape(tensor) or ())
     return f"{graph.dtype(tensor) or '?'} {dims}".strip()

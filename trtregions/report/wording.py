@@ -11,7 +11,7 @@ from trtregions.qdq.formats import INT8
 from trtregions.results.headlines import accuracy_figures
 from trtregions.targets import facts
 from trtregions.targets.target import Target
-from trtregions.text.phrases import count, listing, rounded_down
+from trtregions.text.phrases import count, listing, rounded_down, spelled_shape
 
 if TYPE_CHECKING:
     from trtregions.cost.records import Signals, Time
@@ -151,7 +151,7 @@ def tensors(found: Sequence[TensorInfo]) -> str:
     """Format the type, shape and layout of the first few tensors."""
 
     def spelled(tensor: TensorInfo) -> str:
-        dims = "x".join("?" if dim < 0 else str(dim) for dim in tensor.shape)
+        dims = spelled_shape(tensor.shape)
         return " ".join(filter(None, (tensor.dtype or "?", dims, tensor.format)))
 
     return listing(list(map(spelled, found)), 3)

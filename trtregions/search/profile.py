@@ -10,7 +10,7 @@ from trtregions.engine.input_shapes import Dims, shape_ranges
 from trtregions.engine.options import BuildOptions
 from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
-from trtregions.text.phrases import listing
+from trtregions.text.phrases import listing, spelled_shape
 
 _MOST_NAMED = 5
 
@@ -42,8 +42,12 @@ def with_data_shapes(
             least[name], most[name] = _dims(low), _dims(high)
     least, most = _consistent(least, samples, lows), _consistent(most, samples, highs)
     described = [
-        f"{name} {_spelled(usual[name])}"
-        + (f" (from {_spelled(least[name])} to {_spelled(most[name])})" if name in most else "")
+        f"{name} {spelled_shape(usual[name])}"
+        + (
+            f" (from {spelled_shape(least[name])} to {spelled_shape(most[name])})"
+            if name in most
+            else ""
+        )
         for name in names
     ]
     spelled = listing(described, _MOST_NAMED)
@@ -67,7 +71,3 @@ def _consistent(ends: dict[str, Dims], samples: Samples, given: Container[str]) 
 
 def _dims(sizes: Array) -> Dims:
     return tuple(map(int, sizes))
-
-
-def _spelled(dims: Dims) -> str:
-    return "x".join(map(str, dims))

@@ -27,6 +27,11 @@ def alternatives(items: Sequence[object]) -> str:
     return f"{', '.join(rest)} or {last}" if rest else last
 
 
+def spelled_shape(dims: Sequence[int | None]) -> str:
+    """Write a shape as in 1x3x?x?, with ? for an unknown or dynamic size."""
+    return "x".join("?" if dim is None or dim < 0 else str(dim) for dim in dims)
+
+
 def listing(items: Sequence[str], most: int, separator: str = ", ") -> str:
     """Join the first `most` items, and say how many more there are."""
     more = f" and {len(items) - most} more" if len(items) > most else ""

@@ -9,12 +9,13 @@ table.addSearch(["name", "kind", "type", "precision", "reason", "tactic", "input
 
 const details = new Details(closeDetails, () => table.capture());
 const charts = new TimeCharts(DATA.time, DATA.kernels, (ids, label) => {
-  releaseCard();
+  if (ids) releaseCard();
   table.choose(ids, label);
 });
 
 function closeDetails() {
   details.element.hidden = true;
+  releaseCard();
   table.select([]);
 }
 
