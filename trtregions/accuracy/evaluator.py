@@ -61,7 +61,11 @@ class Evaluator:
     def known_scores(self, plan: Plan) -> Scores | None:
         """Return a plan's scores, if it has run on all of those batches."""
         known = self._scores.get(plan.fingerprint())
-        return known if known and set(known.batches.tolist()) == set(self.split.search) else None
+        return known if known and self._is_complete(known) else None
+
+    def complete_scores(self) -> list[Scores]:
+        """Return the scores of every plan that has run on all of those batches."""
+        return list(filter(self._is_complete, self._scores.values()))
 
     def test(self, plan: Plan) -> Scores:
         """Score a plan for the report: on the test batches, or on the only one that there is."""
@@ -142,6 +146,9 @@ class Evaluator:
             return measure()
         key = plan.fingerprint(), self.samples.digest, self.reference.digest, question
         return self._store.remembered(repr(key), measure)
+
+    def _is_complete(self, scores: Scores) -> bool:
+        return set(scores.batches.tolist()) == set(self.split.search)
 
     def _is_twin(self, plan: Plan) -> bool:
         """Tell whether a plan's model is the one that stood in for the reference."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trtregions.accuracy.evaluator import Evaluator
+from trtregions.accuracy.faults import NotFiniteError
 from trtregions.accuracy.reference import ReferenceOutputs
 from trtregions.accuracy.scores import Scores
 from trtregions.cost import ranking
@@ -13,6 +14,7 @@ from trtregions.graph.constants import Array
 from trtregions.plan.plan import Plan
 from trtregions.search.floor import Floor
 from trtregions.search.records import Effect
+from trtregions.search.trials import Trials
 
 TOLERANCE = 0.001  # Any new pair rounds a little, so a smaller change counts as none.
 _SOUND = 0.99  # Accuracy that was won back is not spent on speed below this.
@@ -56,12 +58,20 @@ class Judge:
         """Return "similarity" or "accuracy" for a plan that loses too much of that."""
         if not self.is_similar(plan):
             return "similarity"
-        scores = self.evaluator.score_if_finite(plan)
-        return None if scores and self._is_accurate(scores) else "accuracy"
+        try:
+            return None if self._is_accurate(plan) else "accuracy"
+        except NotFiniteError:
+            return "accuracy"
 
-    def _is_accurate(self, scores: Scores) -> bool:
+    def _is_accurate(self, plan: Plan) -> bool:
         assert self.start
-        if floor := self.floor:
+        evaluator, floor = self.evaluator, self.floor
+        if floor:
+            trials = Trials(evaluator, floor, self.start, may_pass_early=False)
+            if floor.gap(self.start) <= 0 < trials.gap(plan):
+                return False
+        scores = evaluator.score(plan)
+        if floor:
             if floor.missed(scores) or floor.gap(scores) > max(floor.gap(self.start), 0):
                 return False
             if floor.accuracy is not None:

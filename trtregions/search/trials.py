@@ -4,6 +4,8 @@ A sample that one plan finds hard is hard for the next. So the losses on a few b
 those of a plan that ran on all, say what the others would lose, and their scatter says how surely.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from trtregions.accuracy.evaluator import Evaluator
@@ -17,16 +19,21 @@ _STANDARD_ERRORS = 2.0
 
 
 class Trials:
-    """Runs plans that resemble the one whose scores are `like`."""
+    """Runs plans that resemble the one whose scores are `like`.
 
-    def __init__(self, evaluator: Evaluator, floor: Floor, like: Scores) -> None:
+    Without `may_pass_early`, only a plan that fails is spared the other batches.
+    """
+
+    def __init__(
+        self, evaluator: Evaluator, floor: Floor, like: Scores, may_pass_early: bool = True
+    ) -> None:
         self._evaluator, self._floor, self._like = evaluator, floor, like
-        self._was_fooled = False  # by a plan that passed on a few batches, and not on all
-        self._hardness = _shares_of_loss(like)  # summed over the plans that ran on all batches
+        self._may_pass_early = may_pass_early
 
     def confirm(self, plan: Plan) -> Scores:
         """Score a plan that seems to pass on all batches. Later plans are compared with it."""
-        self._was_fooled |= self._floor.gap(self._on_all(plan)) > 0
+        if self._floor.gap(self._on_all(plan)) > 0:
+            self._may_pass_early = False  # A few batches have misled once.
         return self._like
 
     def gap(self, plan: Plan) -> float:
@@ -34,11 +41,10 @@ class Trials:
         like, floor, count = self._like, self._floor, _FIRST_LOOK
         # A few batches say little of a metric or of a count, such as the task's figure.
         is_smooth = not like.metric and (like.labels <= MEASURED).all()
-        may_pass_early = not self._was_fooled and not floor.open_task_demands(like)
+        may_pass_early = self._may_pass_early and not floor.open_task_demands(like)
         # Passing early takes a fair choice of batches. Failing shows first in the hardest.
         first = telling_batches(like) if may_pass_early else []
-        hardest = sorted(self._hardness, key=self._hardness.__getitem__, reverse=True)
-        every = list(dict.fromkeys([*first, *hardest]))
+        every = list(dict.fromkeys([*first, *_hardest_first(self._evaluator.complete_scores())]))
         while is_smooth and count * _NEXT_LOOK < len(every):
             few = self._evaluator.score(plan, every[:count], is_trial=True)
             best, likely, worst = (floor.gap(_extrapolated(few, like, side)) for side in (-1, 0, 1))
@@ -48,17 +54,15 @@ class Trials:
         return floor.gap(self._on_all(plan))
 
     def _on_all(self, plan: Plan) -> Scores:
-        if (scores := self._evaluator.score(plan, is_trial=True)) is not self._like:
-            self._like = scores
-            for batch, share in _shares_of_loss(scores).items():
-                self._hardness[batch] += share
-        return scores
+        self._like = self._evaluator.score(plan, is_trial=True)
+        return self._like
 
 
-def _shares_of_loss(scores: Scores) -> dict[int, float]:
-    """Return each batch's share of a plan's loss."""
-    losses = np.bincount(scores.batches, 1 - scores.by_part.min(1))
-    return {batch: losses[batch] / max(losses.sum(), 1e-12) for batch in scores.batches.tolist()}
+def _hardest_first(plans: Sequence[Scores]) -> list[int]:
+    """Order the batches by their shares of these plans' losses."""
+    losses = [np.bincount(scores.batches, 1 - scores.by_part.min(1)) for scores in plans]
+    shares = np.sum([own / max(own.sum(), 1e-12) for own in losses], axis=0)
+    return sorted(set(plans[0].batches.tolist()), key=lambda batch: (-shares[batch], batch))
 
 
 def _extrapolated(few: Scores, like: Scores, side: int) -> Scores:
