@@ -16,7 +16,9 @@ from tests.graphs import Net
 from tests.runtime import cosine, outputs, run, samples
 from trtregions import BuildOptions
 from trtregions.accuracy import execution, ranges, screening
+from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.options import MeasureOptions
+from trtregions.accuracy.reference import ReferenceOutputs
 from trtregions.accuracy.simulator import Simulator
 from trtregions.data.split import split
 from trtregions.graph import constants
@@ -24,6 +26,8 @@ from trtregions.graph.load import load_graph
 from trtregions.plan.lift import lift
 from trtregions.report.progress_bar import ProgressBar
 from trtregions.search import builds, session
+from trtregions.search.floor import Floor
+from trtregions.search.judge import Judge
 from trtregions.search.tracker import Stage, Tracker
 
 PREDICT = BuildOptions(backend="predict", gpu="l4")
@@ -79,6 +83,19 @@ def test_hopeless_trials_stop_early(out, nodes_run):
     fixed = 256 + 64 + 64 + 128 + 64 + 64 + 384 / 2  # the other passes, and the ranking
     assert len(result.float_nodes) == 12 and trials >= 2
     assert nodes_run["nodes"] / 84 - fixed < 64 * trials
+
+
+def test_a_move_is_refused_on_a_few_samples_but_kept_only_on_all(out):
+    model, options = chain(6, {2}), MeasureOptions()
+    quantized(model, out, min_accuracy=0.1)
+    ruined, data = lift(load_graph(out)), options.read(samples(model, 128), load_graph(model))
+    sound = ruined.without(q for q in ruined.edges if ruined.layers(q)[0].name == "fc2")
+    exact = Simulator.exact(ruined)
+    evaluator = Evaluator(ReferenceOutputs(exact, ruined.graph, data, split(data), options))
+    judge = Judge(evaluator, Floor.of(0.99, None, evaluator), start=evaluator.score(sound))
+    assert judge.refusal(ruined) == "accuracy" and not evaluator.known_scores(ruined)
+    moved = sound.without(list(sound.edges)[:1])
+    assert judge.refusal(moved) is None and evaluator.known_scores(moved)
 
 
 def test_a_trial_runs_only_from_its_first_changed_layer(out, nodes_run):

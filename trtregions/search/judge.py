@@ -59,19 +59,21 @@ class Judge:
         if not self.is_similar(plan):
             return "similarity"
         try:
-            return None if self._is_accurate(plan) else "accuracy"
+            is_fine = not self._is_hopeless(plan) and self._is_accurate(self.evaluator.score(plan))
         except NotFiniteError:
-            return "accuracy"
+            is_fine = False
+        return None if is_fine else "accuracy"
 
-    def _is_accurate(self, plan: Plan) -> bool:
+    def _is_hopeless(self, plan: Plan) -> bool:
+        """Tell whether a plan misses a floor that the start meets. A few batches may show that."""
         assert self.start
-        evaluator, floor = self.evaluator, self.floor
-        if floor:
-            trials = Trials(evaluator, floor, self.start, may_pass_early=False)
-            if floor.gap(self.start) <= 0 < trials.gap(plan):
-                return False
-        scores = evaluator.score(plan)
-        if floor:
+        if not self.floor or self.floor.gap(self.start) > 0:
+            return False
+        return Trials(self.evaluator, self.floor, self.start, may_pass_early=False).gap(plan) > 0
+
+    def _is_accurate(self, scores: Scores) -> bool:
+        assert self.start
+        if floor := self.floor:
             if floor.missed(scores) or floor.gap(scores) > max(floor.gap(self.start), 0):
                 return False
             if floor.accuracy is not None:
