@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *(p for p in sorted(GUIDES.iterdir()) if p.stem != 
 
 def write_inputs(page, folder):
     runpy.run_path(str(ROOT / "scripts/make_demo_model.py"))["main"](folder / "demo")
-    np.savez(folder / "demo/calib.npz", x=np.load(folder / "demo/calib.npz")["x"][:8])
+    np.savez(folder / "demo/calib.npz", x=np.load(folder / "demo/calib.npz")["x"][:16])
     net = Net(np.float32, 17)
     x = net.op("GlobalAveragePool", net.relu(net.conv(net.input(1, 3, 32, 32), 3)))
     model = net.model(net.matmul(net.op("Flatten", x), 32, 10))

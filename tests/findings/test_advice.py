@@ -134,7 +134,7 @@ def test_a_second_reader_of_probabilities_is_told_from_an_output(is_output):
 def test_the_fp16_baseline_converts_the_value_of_a_pad():
     pads = 0, 0, 1, 1, 0, 0, 1, 1
     model = conv_chain(lambda n, x: n.op("Pad", x, n.ints(*pads), n.const(0.5)), np.float32)
-    baseline = float_baseline(load_graph(model), True)
+    baseline = float_baseline(load_graph(model), True, False)
     assert baseline.dtype(baseline.working_nodes({"Pad"})[0].input(2)) == "fp16"
     assert run(baseline.proto)[0].shape == (1, 32, 18, 18)
 
