@@ -6,6 +6,7 @@ has nvidia-modelopt[onnx] and nncf. Run it on an idle machine.
 """
 
 import argparse
+import os
 import runpy
 import statistics
 import sys
@@ -61,11 +62,15 @@ def float_pass(model):
 
 
 def passes(given):
-    model = given.folder / "detr.onnx"
-    before, used, after = float_pass(model), ours(model, *PREDICT, tag="orin"), float_pass(model)
-    one = statistics.mean([before, after])
-    row = [f"{before:.1f} and {after:.1f} s", f"{used[2]:.0f} s", f"{used[2] / one:.1f}"]
-    print_table(["One float pass over DETR's samples", "`quantize`", "Passes"], [row])
+    """Also on one core, since threads that share a physical core inflate each other's CPU time."""
+    model, every, rows = given.folder / "detr.onnx", os.sched_getaffinity(0), []
+    for cores in ({min(every)}, every):
+        os.sched_setaffinity(0, cores)
+        before, cpu = float_pass(model), ours(model, *PREDICT, tag="orin")[2]
+        after = float_pass(model)
+        ratio = cpu / statistics.mean([before, after])
+        rows.append([len(cores), f"{before:.1f} and {after:.1f} s", f"{cpu:.0f} s", f"{ratio:.1f}"])
+    print_table(["Cores", "One float pass over DETR's samples", "`quantize`", "Passes"], rows)
 
 
 def residual_stack(name, layers, width, samples, spread=0.2):

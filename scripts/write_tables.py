@@ -30,7 +30,8 @@ def fact_rows():
                 scope.before and "before {}.{}".format(*scope.before),
                 scope.sms and f"on SM {', '.join(map(str, scope.sms))}",
             ]
-            answer = "x".join(map(str, value)) if type(value) is tuple else str(value)
+            between = "x" if fact is facts.STEM_TAKES_POOL else ", "
+            answer = between.join(map(str, value)) if type(value) is tuple else str(value)
             answer = {"True": "yes", "False": "no", "None": "unknown"}.get(answer, answer)
             yield "" if index else fact.question, " ".join(filter(None, where)), answer, source
 
