@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from trtregions.accuracy.choices import DEVICES, METRIC_SCOPES, TASKS
 from trtregions.accuracy.metric import Metric, UserMetric
-from trtregions.accuracy.records import DEVICES, METRIC_SCOPES, TASKS
 from trtregions.accuracy.simulator import Simulator
 from trtregions.data.decoding import Decoding
 from trtregions.data.samples import Samples

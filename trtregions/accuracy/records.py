@@ -2,10 +2,6 @@
 
 from dataclasses import dataclass
 
-TASKS = ("auto", "classes", "masks", "detections", "tokens", "values")
-METRIC_SCOPES = ("batch", "all")
-DEVICES = ("auto", "cpu", "cuda")
-
 
 @dataclass(frozen=True)
 class OutputAccuracy:

@@ -9,13 +9,13 @@ import click
 from click.core import ParameterSource
 
 import trtregions
-from trtregions.accuracy.records import DEVICES, METRIC_SCOPES, TASKS
+from trtregions.accuracy.choices import DEVICES, METRIC_SCOPES, TASKS
 from trtregions.cli.config import apply_config
 from trtregions.cli.shapes import parse_dims, parse_shapes
 from trtregions.engine.options import BACKENDS, BuildOptions, Recording, Shapes
 from trtregions.errors import InputError
 from trtregions.files.inputs import RESIZES
-from trtregions.findings.records import SEVERITIES
+from trtregions.findings.severity import SEVERITIES
 from trtregions.regions.options import SEARCHES, SearchOptions
 from trtregions.targets.target import COMPILERS
 

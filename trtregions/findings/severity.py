@@ -1,0 +1,3 @@
+"""Lists the severities of findings, the worst first. Every command loads this."""
+
+SEVERITIES = ("error", "warning", "note")
