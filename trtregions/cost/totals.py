@@ -120,7 +120,7 @@ class Costs:
             shapes = [(name, graph.shape(name) or ()) for name in graph.inputs]
         else:  # A recording may have other sizes than its graph.
             shapes = [("input", tensor.dims) for tensor in self.kernels[0].layer.inputs[:1]]
-        spelled = [f"{name} {spelled_shape(dims)}" for name, dims in shapes if dims]
+        spelled = [f"{name} at {spelled_shape(dims)}" for name, dims in shapes if dims]
         gpu = "the profiled GPU" if self.is_measured else with_article(self.gpu.name)
         return f"{gpu} with {listing(spelled, 2)}" if spelled else gpu
 
