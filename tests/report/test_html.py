@@ -338,4 +338,5 @@ def test_going_back_returns_to_the_same_place(show, result):
 def test_a_cards_gain_is_marked_as_an_estimate_with_its_gpu_and_shapes(show, result):
     text = show(result).inner_text(".finding >> nth=0")
     gpu = "the profiled GPU" if result.time.measured_ms else f"an {result.time.gpu}"
-    assert re.search(rf"estimated gain [\d.]+%, ~.*estimated for {gpu} with \w+ \d+x", text, re.S)
+    expected = rf"estimated gain [\d.]+%, ~.*estimated for {gpu} with \w+ at \d+x"
+    assert re.search(expected, text, re.S)
