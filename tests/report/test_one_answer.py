@@ -76,13 +76,14 @@ def test_engine_splits_saved_layers_as_their_build_did(tmp_path):
 
 @pytest.mark.rtx
 def test_validate_gives_one_count_of_kernels_and_one_share_for_reformats(cli, save):
-    run = cli("validate", save(resnet()), "--backend", "rtx", "--deploy", "tensorrt", "--json", "-")
+    flags = "--backend", "rtx", "--deploy", "tensorrt", "--no-cache", "--json", "-"
+    run = cli("validate", save(resnet()), *flags)
     data = json.loads(run.stdout)
     assert len(data["kernels"]) != len(data["deployed_kernels"])
     counts = re.findall(r"Kernels +(\d+)|(\d+) kernels", run.stderr)
     assert {int("".join(found)) for found in counts} == {len(data["deployed_kernels"])}
     first, second = re.findall(r"reformat ([\d.]+)%", run.stderr)
-    assert first == second and run.stderr.startswith(data["headline"])
+    assert first == second and run.stderr.startswith(f"building...\n{data['headline']}")
 
 
 @pytest.mark.parametrize("order", [1, -1])
