@@ -25,7 +25,7 @@ def parallel_map(function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[
 
 
 def _usable_cores() -> int:
-    """Return how many cores this process may use, which taskset or a container can limit."""
+    """Return how many cores this process may use, which taskset or a cpuset can limit."""
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

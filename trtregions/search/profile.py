@@ -41,16 +41,14 @@ def with_data_shapes(
         if (low != high).any():
             least[name], most[name] = _dims(low), _dims(high)
     least, most = _consistent(least, samples, lows), _consistent(most, samples, highs)
-    described = [
-        f"{name} {spelled_shape(usual[name])}"
-        + (
-            f" (from {spelled_shape(least[name])} to {spelled_shape(most[name])})"
-            if name in most
-            else ""
-        )
-        for name in names
-    ]
-    spelled = listing(described, _MOST_NAMED)
+
+    def described(name: str) -> str:
+        size = f"{name} {spelled_shape(usual[name])}"
+        if name not in most:
+            return size
+        return f"{size} (from {spelled_shape(least[name])} to {spelled_shape(most[name])})"
+
+    spelled = listing(list(map(described, names)), _MOST_NAMED)
     return replace(
         options,
         shapes={**usual, **options.shapes},
