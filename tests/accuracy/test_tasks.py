@@ -265,3 +265,12 @@ def test_compare_shows_each_sides_task(cli, save, tmp_path):
     assert "IoU" in cli("compare", *models, *flags).stdout
     task = json.loads((tmp_path / "r.json").read_text())["task"]
     assert (task["a"]["agreement"], task["b"]["agreement"]) == (1, 0)
+
+
+def test_a_box_that_changes_its_class_is_no_match():
+    boxes, scores, _ = tasks.anchors()
+    change = np.zeros((1, boxes.shape[1], 9))
+    change[0, :3, 4], change[0, :3, 8] = -0.59, 0.8
+    data = {"y": np.dstack([boxes, scores])}
+    changed = tasks.passing_on(data, {"y": change})
+    assert measure_accuracy(changed, data, tasks.passing_on(data)).task.kept == pytest.approx(2 / 3)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ from trtregions.plan.lift import lift
 from trtregions.plan.lower import lower, outline
 from trtregions.plan.moves import Move, apply_moves
 from trtregions.plan.pair_writer import UncalibratedError
+from trtregions.plan.plan import BiasCorrection
 from trtregions.plan.steps import Steps
 from trtregions.predict.deployed import predicted
 from trtregions.qdq.formats import INT8
@@ -85,3 +88,19 @@ def test_a_dq_with_another_scale_than_its_q_keeps_it():
     plan = lift(load_graph(net.model(net.relu(net.op("DequantizeLinear", codes, net.const(0.3))))))
     (quantizer,) = plan.edges
     assert (quantizer.group.scale, quantizer.dq_group.scale) == pytest.approx((0.1, 0.3))
+
+
+def test_a_fingerprint_covers_smoothing_and_corrected_biases():
+    plan = lift(load_graph(conv_chain()))
+    key = plan.graph.by_name["conv"].key
+
+    def smoothed(factor):
+        return plan.with_smoothing({Edge(key, 1): (np.full((32, 1, 1), factor),)})
+
+    def corrected(shift):
+        correction = BiasCorrection(Edge(key, 2), np.full(32, shift))
+        return dataclasses.replace(plan, bias_corrections={key: correction})
+
+    plans = plan, smoothed(2.0), smoothed(3.0), corrected(1.0), corrected(2.0)
+    assert len({each.fingerprint() for each in plans}) == len(plans)
+    assert smoothed(2.0).fingerprint() == plans[1].fingerprint()

@@ -171,3 +171,18 @@ def test_an_overflow_in_a_test_sample_keeps_its_node_in_fp32(out):
     data["x"][held_out(model, data)[0]] *= 500
     result = trtregions.quantize(model, out, PREDICT, calib=data, precision="fp16")
     assert "square" in result.fp32_nodes[0].nodes and result.accuracy > 0.999
+
+
+def test_of_two_layers_that_lose_alike_the_one_that_saves_less_time_returns_to_float(out):
+    net = Net(np.float32)
+    x, ends = net.input(8, 64, 32, 32), []
+    for name, size, offset in (("slow", 5, 24), ("quick", 1, 20)):
+        weight = np.zeros((64, 64, size, size))
+        weight[..., size // 2, size // 2] = np.eye(64) - 1 / 64
+        read = net.op("Add", x, net.const(offset))
+        ends.append(net.op("Conv", read, net.const(weight), name=name, pads=[size // 2] * 4))
+    model = net.model(net.op("Add", ends[0], net.op("Neg", net.op("Abs", ends[1]))))
+    options = {"calib": samples(model, 8), "precision": "int8"}
+    loss = 1 - trtregions.quantize(model, out, PREDICT, min_accuracy=0, **options).accuracy
+    result = trtregions.quantize(model, out, PREDICT, min_accuracy=1 - 0.8 * loss, **options)
+    assert result.float_nodes == ["quick"]

@@ -324,3 +324,29 @@ def test_bad_calibration_data_is_named(data, message, save, out):
         np.savez(path, **data)
     with pytest.raises(InputError, match=message):
         trtregions.tune(conv_chain(), out, RTX, calib=path)
+
+
+@pytest.mark.parametrize("harmful", range(1, 6))
+def test_a_move_that_slows_its_kernel_goes_though_its_repeats_gain_more(
+    harmful, intercept, monkeypatch, out
+):
+    net = Net()
+    x = net.relu(net.qconv(net.input(1, 32, 16, 16)))
+    for index in range(1, 6):
+        x = net.relu(net.qconv(x, axis=None, name=f"layer{index}"))
+
+    def add_times(graph, engine):
+        def cost(layer):
+            is_narrow = layer.multiplies and layer.inputs[0].dtype == "int8"
+            is_harmful = f"layer{harmful}" in layer.mentions
+            return (4.0 if is_harmful else 1.0) if is_narrow else 3.0 * layer.multiplies
+
+        layers = [layer._replace(ms=cost(layer)) for layer in engine.layers]
+        total = sum(layer.ms for layer in layers)
+        return dataclasses.replace(engine, layers=layers, latency=Latency(total, total, total, 200))
+
+    intercept(add_times)
+    monkeypatch.setattr("trtregions.search.session.compiler_identity", lambda _: "a GPU")
+    result = trtregions.tune(net.model(net.qconv(x)), out, dataclasses.replace(RTX, time=True))
+    narrowed = {edit.nodes[0] for edit in result.edits if edit.kind == "quantize-weight"}
+    assert narrowed == {f"layer{index}" for index in range(1, 6) if index != harmful}
