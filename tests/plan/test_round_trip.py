@@ -11,7 +11,6 @@ from tests.graphs import function_model
 from tests.layers import RTX
 from tests.plan.placements import Placements
 from tests.runtime import run, samples
-from trtregions.accuracy.simulator import Simulator
 from trtregions.graph import constants, ops
 from trtregions.graph.load import load_graph
 from trtregions.plan.float_model import Edge, Quantizer
@@ -20,6 +19,7 @@ from trtregions.plan.lift import lift
 from trtregions.plan.lower import lower
 from trtregions.qdq.formats import INT8
 from trtregions.qdq.scales import ScaleGroup
+from trtregions.simulate.simulator import Simulator
 
 SEEDS = [*range(60), 138, 258]
 

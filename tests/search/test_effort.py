@@ -15,11 +15,10 @@ from tests.floats import cnn
 from tests.graphs import Net
 from tests.runtime import cosine, outputs, run, samples
 from trtregions import BuildOptions
-from trtregions.accuracy import execution, ranges, screening
+from trtregions.accuracy import screening
 from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.options import MeasureOptions
 from trtregions.accuracy.reference import ReferenceOutputs
-from trtregions.accuracy.simulator import Simulator
 from trtregions.data.split import split
 from trtregions.graph import constants
 from trtregions.graph.load import load_graph
@@ -29,6 +28,8 @@ from trtregions.search import builds, session
 from trtregions.search.floor import Floor
 from trtregions.search.judge import Judge
 from trtregions.search.tracker import Stage, Tracker
+from trtregions.simulate import execution, ranges
+from trtregions.simulate.simulator import Simulator
 
 PREDICT = BuildOptions(backend="predict", gpu="l4")
 

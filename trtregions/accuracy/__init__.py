@@ -1,1 +1,1 @@
-"""Simulates a quantized model on the CPU, and measures its accuracy."""
+"""Measures a plan's accuracy on the user's data, and finds what causes its loss."""

@@ -4,9 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from trtregions.accuracy.ranges import Distribution, Histogram, best_limit, measure_distributions
 from trtregions.accuracy.sensitivity import Loss
-from trtregions.accuracy.simulator import Simulator
 from trtregions.data.samples import Samples
 from trtregions.findings.sites import Site
 from trtregions.graph import ops
@@ -16,6 +14,8 @@ from trtregions.plan.float_model import Quantizer
 from trtregions.plan.plan import Plan
 from trtregions.qdq.pairs import format_of, reach_of
 from trtregions.qdq.sites import QdqSite
+from trtregions.simulate.ranges import Distribution, Histogram, best_limit, measure_distributions
+from trtregions.simulate.simulator import Simulator
 
 NOTICEABLE, _SERIOUS = 1e-4, 1e-3  # losses
 _MOST_EXAMINED, _MOST_BATCHES = 24, 16

@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from trtregions.accuracy import faults, sensitivity
-from trtregions.accuracy.ranges import Distribution, measure_distributions
 from trtregions.accuracy.reference import ReferenceOutputs
-from trtregions.accuracy.scores import MetricValues, Scores
 from trtregions.accuracy.screening import Stakes, screened_losses
-from trtregions.accuracy.simulator import Simulator
 from trtregions.errors import InputError
+from trtregions.metrics.scores import MetricValues, Scores
 from trtregions.plan.float_model import Quantizer
 from trtregions.plan.plan import Plan
+from trtregions.simulate.ranges import Distribution, measure_distributions
+from trtregions.simulate.simulator import Simulator
 
 
 class Store(Protocol):

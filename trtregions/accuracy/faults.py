@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.parallel import parallel_map
-from trtregions.accuracy.simulator import Simulator
 from trtregions.data.samples import Samples
 from trtregions.data.spool import Batch
 from trtregions.errors import InputError
@@ -19,6 +17,8 @@ from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin
 from trtregions.plan.plan import Plan
+from trtregions.simulate.parallel import parallel_map
+from trtregions.simulate.simulator import Simulator
 
 _NORM_FIX = (
     "This is a norm written out as Pow and ReduceMean. Export with opset 17 or later, so that it "

@@ -9,13 +9,13 @@ from trtregions.accuracy.options import MeasureOptions
 from trtregions.accuracy.originals import original_weights
 from trtregions.accuracy.plausibility import require_plausible
 from trtregions.accuracy.reference import ReferenceOutputs
-from trtregions.accuracy.simulator import Simulator
 from trtregions.data.samples import Samples
 from trtregions.data.split import Split
 from trtregions.graph.model import Graph
 from trtregions.plan.lift import lift
 from trtregions.plan.plan import Plan
 from trtregions.qdq.blockers import is_quantized
+from trtregions.simulate.simulator import Simulator
 
 _BATCHES_TO_VET = 4
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from trtregions.accuracy.faults import Extremes, extremes_in
-from trtregions.accuracy.simulator import Simulator
 from trtregions.data.samples import Samples
 from trtregions.data.spool import Batch
 from trtregions.graph.constants import Array
+from trtregions.simulate.simulator import Simulator
 
 Dims = tuple[int, ...]
 _LEAST_GROWTH = 1.3  # Less comes from the seams of the repeated sample.

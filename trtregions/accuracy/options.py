@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from trtregions.accuracy.choices import DEVICES, METRIC_SCOPES, TASKS
-from trtregions.accuracy.metric import Metric, UserMetric
-from trtregions.accuracy.simulator import Simulator
 from trtregions.data.decoding import Decoding
 from trtregions.data.samples import Samples
 from trtregions.data.sources import Data
@@ -17,7 +15,9 @@ from trtregions.graph import cuda
 from trtregions.graph.kv_cache import decoder_of
 from trtregions.graph.model import Graph
 from trtregions.graph.runtime import on_cuda, with_libraries
+from trtregions.metrics.metric import Metric, UserMetric
 from trtregions.plan.lift import lift
+from trtregions.simulate.simulator import Simulator
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from trtregions.accuracy import faults
-from trtregions.accuracy.execution import Watcher
-from trtregions.accuracy.simulator import Simulator
 from trtregions.data.samples import Samples
 from trtregions.findings.sites import Site
 from trtregions.graph.dtypes import FP16_MAX
 from trtregions.plan.plan import Plan
+from trtregions.simulate.execution import Watcher
+from trtregions.simulate.simulator import Simulator
 from trtregions.text.phrases import listing
 
 # Rounding and clipping may keep a value just inside the range, on this data.

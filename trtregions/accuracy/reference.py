@@ -5,15 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from trtregions.accuracy.execution import Watcher
 from trtregions.accuracy.faults import NotFiniteError, Survey
-from trtregions.accuracy.measure import Measure
-from trtregions.accuracy.metric import Case
 from trtregions.accuracy.options import MeasureOptions
-from trtregions.accuracy.parallel import parallel_map
-from trtregions.accuracy.reach import reach_of
-from trtregions.accuracy.scores import MetricValues, Scores
-from trtregions.accuracy.simulator import Simulator
 from trtregions.data.samples import Samples
 from trtregions.data.split import Split
 from trtregions.data.spool import Batch, Spool
@@ -21,6 +14,13 @@ from trtregions.errors import InputError
 from trtregions.graph.constants import Array
 from trtregions.graph.dtypes import FP16_MAX
 from trtregions.graph.model import Graph
+from trtregions.metrics.measure import Measure
+from trtregions.metrics.metric import Case
+from trtregions.metrics.scores import MetricValues, Scores
+from trtregions.simulate.execution import Watcher
+from trtregions.simulate.parallel import parallel_map
+from trtregions.simulate.reach import reach_of
+from trtregions.simulate.simulator import Simulator
 from trtregions.text.phrases import listing
 
 _FAR_FROM_OVERFLOW = FP16_MAX / 8

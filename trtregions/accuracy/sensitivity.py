@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from trtregions.accuracy.reference import ReferenceOutputs
-from trtregions.accuracy.scores import Scores
-from trtregions.accuracy.simulator import Simulator
 from trtregions.data.spool import Batch
 from trtregions.graph.constants import Array
+from trtregions.metrics.scores import Scores
 from trtregions.plan.float_model import Quantizer
 from trtregions.plan.plan import Plan
+from trtregions.simulate.simulator import Simulator
 
 Group = Sequence[Quantizer]
 # Runs for each batch of the data. A run starts halfway through the model, on average.

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from trtregions.accuracy.metric import Metric
 from trtregions.accuracy.options import MeasureOptions
 from trtregions.api.regions import load_with_shapes
 from trtregions.data.sources import Data
@@ -15,6 +14,7 @@ from trtregions.engine.workspace import workspace
 from trtregions.files.inputs import PathLike
 from trtregions.graph.load import ModelLike, load_graph
 from trtregions.graph.save import check_destination
+from trtregions.metrics.metric import Metric
 from trtregions.results.accuracy import accuracy_report
 from trtregions.results.types import AccuracyReport
 from trtregions.verify.check import EngineRequest

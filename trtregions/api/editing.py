@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from trtregions.accuracy.metric import Metric
 from trtregions.accuracy.options import MeasureOptions
 from trtregions.data.sources import Data
 from trtregions.engine.options import BuildOptions
@@ -11,6 +10,7 @@ from trtregions.engine.progress import Progress, silent
 from trtregions.engine.workspace import workspace
 from trtregions.files.inputs import PathLike
 from trtregions.graph.load import ModelLike
+from trtregions.metrics.metric import Metric
 from trtregions.qdq.formats import INT8
 from trtregions.results.quantization import quantization_result
 from trtregions.results.tuning import tuning_result

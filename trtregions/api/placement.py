@@ -28,8 +28,8 @@ from trtregions.targets.releases import release_for
 from trtregions.targets.target import Target
 
 if TYPE_CHECKING:
-    from trtregions.accuracy.metric import Metric
     from trtregions.data.sources import Data
+    from trtregions.metrics.metric import Metric
 
 
 def inspect_qdq(

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from trtregions.accuracy.ranges import Distribution
 from trtregions.calibrate.channels import direct_ports
 from trtregions.graph.constants import Array
 from trtregions.graph.node import Node
 from trtregions.plan.float_model import Edge, Quantizer
 from trtregions.plan.plan import BiasCorrection, Plan
 from trtregions.qdq.precision import output_axis
+from trtregions.simulate.ranges import Distribution
 
 
 def correct_biases(

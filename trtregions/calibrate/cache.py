@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.ranges import Distribution, best_limit
 from trtregions.errors import InputError
 from trtregions.files.inputs import PathLike, read_text
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.qdq.formats import INT8
+from trtregions.simulate.ranges import Distribution, best_limit
 from trtregions.text.phrases import listing
 
 # Entropy calibration clips on purpose, but not this share of a tensor's energy.

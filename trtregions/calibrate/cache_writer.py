@@ -4,9 +4,6 @@ import re
 import struct
 from collections.abc import Mapping
 
-from trtregions.accuracy.ranges import measure_distributions
-from trtregions.accuracy.reach import reach_of
-from trtregions.accuracy.simulator import Simulator
 from trtregions.calibrate.calibration import range_of
 from trtregions.data.samples import Samples
 from trtregions.data.split import split
@@ -21,6 +18,9 @@ from trtregions.plan.lift import lift
 from trtregions.plan.plan import Reason
 from trtregions.qdq.formats import INT8
 from trtregions.qdq.scales import ScaleGroup
+from trtregions.simulate.ranges import measure_distributions
+from trtregions.simulate.reach import reach_of
+from trtregions.simulate.simulator import Simulator
 from trtregions.targets import facts
 from trtregions.targets.target import ANY_MINOR, Target
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.ranges import Distribution, best_limit
 from trtregions.calibrate.bias_correction import correct_biases
 from trtregions.calibrate.cache import Cache, misfit_warning
 from trtregions.calibrate.channels import channel_axis, direct_ports
@@ -20,6 +19,7 @@ from trtregions.plan.plan import Plan
 from trtregions.qdq.formats import FIRST_OPSET_WITH_AXIS
 from trtregions.qdq.precision import output_axis
 from trtregions.qdq.scales import ScaleGroup
+from trtregions.simulate.ranges import Distribution, best_limit
 
 
 class Calibration(NamedTuple):

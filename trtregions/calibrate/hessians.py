@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.parallel import parallel_map
-from trtregions.accuracy.simulator import Simulator
 from trtregions.graph.constants import Array
 from trtregions.graph.node import Node
 from trtregions.plan.plan import Plan
+from trtregions.simulate.parallel import parallel_map
+from trtregions.simulate.simulator import Simulator
 
 _LEAST_BUDGET = 1 << 28  # bytes of Hessians that one pass over the data may fill
 _ROWS_PER_INPUT, _LEAST_ROWS = 4, 4096  # More would add time, and little else.

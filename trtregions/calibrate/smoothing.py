@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.ranges import LEVELS, Distribution, best_limit
 from trtregions.calibrate.channels import (
     ChannelGroup,
     ChannelPort,
@@ -25,6 +24,7 @@ from trtregions.graph.walks import origin
 from trtregions.plan.float_model import Edge, Quantizer
 from trtregions.plan.plan import Plan
 from trtregions.qdq.precision import output_axis
+from trtregions.simulate.ranges import LEVELS, Distribution, best_limit
 
 _STRENGTHS = (0.25, 0.4, 0.55, 0.7, 0.85, 1.0)
 _MOST_FACTOR = 64.0  # either way, which keeps weights and values well inside FP16

@@ -85,7 +85,7 @@ def _result_shapes(
     unknown = {t: n for n in nodes for t in n.outputs if t and graph.size(t) is None}
     if not any(graph.consumers(tensor) for tensor in unknown):
         return {}, []
-    from trtregions.accuracy.sizes import observed_shapes
+    from trtregions.simulate.sizes import observed_shapes
 
     with workspace() as shared:  # so that every build of a tuning run has the same sizes
         key = "sizes", *sorted(unknown)

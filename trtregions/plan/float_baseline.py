@@ -6,11 +6,11 @@ from trtregions.graph.load import without_functions
 from trtregions.graph.model import Graph
 from trtregions.graph.subgraphs import flattened
 from trtregions.graph.widening import fp32_operators
-from trtregions.plan.attention import without_quantized_attention
 from trtregions.plan.half_precision import with_halves
 from trtregions.plan.lift import lift
 from trtregions.plan.lower import lower
 from trtregions.plan.plan import Plan
+from trtregions.prepare.attention import without_quantized_attention
 
 
 def baseline_plan(graph: Graph) -> Plan:

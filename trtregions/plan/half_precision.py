@@ -16,12 +16,11 @@ from trtregions.graph.dtypes import FP16_MAX
 from trtregions.graph.editor import Editor
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
-from trtregions.graph.runtime import converted
 from trtregions.graph.subgraphs import own_inputs
 from trtregions.graph.walks import origin, parameter
 from trtregions.plan.float_model import Edge, Quantizer
 from trtregions.plan.plan import Plan, Reason
-from trtregions.qdq.scales import numpy_type
+from trtregions.qdq.scales import in_type
 
 _FP16_SMALLEST = 2.0**-24
 _IN_SCHEMAS = {"fp16": "tensor(float16)", "bf16": "tensor(bfloat16)"}
@@ -39,14 +38,6 @@ def with_halves(plan: Plan, fp32_reasons: Mapping[str, Reason], half: str = "fp1
         if quantizer.float_type == "fp32" and not is_wide and not has_fp32_scales:
             changes |= dict.fromkeys(edges, replace(quantizer, float_type=half))
     return replace(plan.assign(changes), float_types=narrowed, fp32_reasons=fp32_reasons)
-
-
-def in_type(values: Array, float_type: str) -> Array:
-    """Convert a constant to a float type. A finite value stays finite."""
-    most = dtypes.LARGEST[float_type] if float_type in dtypes.HALF else None
-    if most and not -most <= values.min(initial=0) <= values.max(initial=0) <= most:
-        values = np.where(np.isinf(values), values, values.clip(-most, most))
-    return converted(np.asarray(values), numpy_type(float_type))
 
 
 def scale_in_fp16(scale: Array) -> Array:

@@ -14,9 +14,9 @@ from trtregions.graph.names import FreshNames
 from trtregions.graph.node import Node
 from trtregions.graph.protos import model_without, node_protos
 from trtregions.graph.subgraphs import BODY_INPUTS, flattened, own_inputs, with_unique_tensors
-from trtregions.plan.constants import known_value
 from trtregions.plan.float_model import Edge, FloatModel, Quantizer
 from trtregions.plan.plan import Plan
+from trtregions.prepare.constants import known_value
 from trtregions.qdq.scales import ScaleGroup, float_type_of, group_of, rounded_to
 from trtregions.qdq.sites import QdqSite, qdq_sites
 

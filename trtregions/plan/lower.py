@@ -18,11 +18,11 @@ from trtregions.graph.node import Node
 from trtregions.graph.subgraphs import flattened
 from trtregions.graph.walks import Port, ports_reading
 from trtregions.plan.float_model import Edge, Quantizer
-from trtregions.plan.half_precision import in_type, narrow_to_halves
+from trtregions.plan.half_precision import narrow_to_halves
 from trtregions.plan.lift import parameters_of
 from trtregions.plan.pair_writer import PairWriter
 from trtregions.plan.plan import Plan
-from trtregions.qdq.scales import float_type_of
+from trtregions.qdq.scales import float_type_of, in_type
 from trtregions.qdq.sites import QdqSite
 
 

@@ -15,8 +15,8 @@ from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.walks import ports_reading
-from trtregions.plan.constants import constant_value, stored_value
 from trtregions.plan.float_model import Edge, FloatModel, Quantizer
+from trtregions.prepare.constants import constant_value, stored_value
 from trtregions.qdq.scales import ScaleGroup, float_type_of
 
 # An activation has one vector. A weight may have one for its inputs and one for its outputs.

@@ -139,6 +139,14 @@ def rounded_to(float_type: str, values: Array) -> Array:
     return converted(converted(np.asarray(values), numpy_type(float_type)), numpy_type("fp32"))
 
 
+def in_type(values: Array, float_type: str) -> Array:
+    """Convert a constant to a float type. A finite value stays finite."""
+    most = dtypes.LARGEST[float_type] if float_type in dtypes.HALF else None
+    if most and not -most <= values.min(initial=0) <= values.max(initial=0) <= most:
+        values = np.where(np.isinf(values), values, values.clip(-most, most))
+    return converted(np.asarray(values), numpy_type(float_type))
+
+
 def float_type_of(graph: Graph, tensor: str) -> str:
     """Return a tensor's type if that is FP16 or BF16, and else FP32."""
     dtype = graph.dtype(tensor)

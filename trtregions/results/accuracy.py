@@ -12,7 +12,6 @@ from trtregions.accuracy.overflow import OverflowScout
 from trtregions.accuracy.records import Sensitivity
 from trtregions.accuracy.reference import ReferenceOutputs
 from trtregions.accuracy.sensitivity import Loss, ranked_losses, telling_batches
-from trtregions.accuracy.simulator import Simulator
 from trtregions.cost.gains import Gains
 from trtregions.data.outliers import outlier_warnings
 from trtregions.data.samples import Samples
@@ -35,6 +34,7 @@ from trtregions.qdq.blockers import is_quantized
 from trtregions.results.comparison import Accuracies
 from trtregions.results.tasks import describe_outputs, describe_task, sample_warnings, task_warnings
 from trtregions.results.types import AccuracyReport
+from trtregions.simulate.simulator import Simulator
 from trtregions.targets.target import Target
 from trtregions.verify.check import Checked, EngineChecker, EngineRequest
 

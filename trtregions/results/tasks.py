@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trtregions.accuracy.bounds import highest_mean, lowest_bound
 from trtregions.accuracy.records import ClassAgreement, OutputAccuracy, TaskAgreement
 from trtregions.accuracy.reference import ReferenceOutputs
-from trtregions.accuracy.scores import MEASURED, Scores
-from trtregions.accuracy.tasks.labels import LabelTask
 from trtregions.data.outliers import named, outlier_warnings
+from trtregions.metrics.bounds import highest_mean, lowest_bound
+from trtregions.metrics.scores import MEASURED, Scores
+from trtregions.metrics.tasks.labels import LabelTask
 
 _GRAVE_LOSS, _TIMES_THE_MEDIAN, _FEWEST_SAMPLES = 0.05, 20, 4
 

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from trtregions.accuracy.scores import Scores
 from trtregions.cost import ranking
 from trtregions.cost.difference import difference
 from trtregions.engine.deployment import half_types
 from trtregions.graph import ops
+from trtregions.metrics.scores import Scores
 from trtregions.plan.half_precision import with_halves
 from trtregions.qdq.pairs import commonest_format
 from trtregions.results.descriptions import describe_deployment

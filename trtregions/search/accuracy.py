@@ -1,15 +1,15 @@
 """Gives a plan the accuracy that is due: by new scales, fewer pairs and layers in float."""
 
 from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.scores import Scores
 from trtregions.calibrate.cache import Cache
 from trtregions.calibrate.calibration import Calibration, calibrate
 from trtregions.calibrate.compensation import compensate
 from trtregions.errors import AccuracyError, InputError
+from trtregions.metrics.scores import Scores
 from trtregions.plan.float_model import Edge
 from trtregions.plan.lower import Lowered
+from trtregions.plan.opsets import with_opset
 from trtregions.plan.plan import Plan
-from trtregions.plan.preparation import with_opset
 from trtregions.qdq.formats import FIRST_OPSET_WITH_AXIS
 from trtregions.search.blocks import Blocks
 from trtregions.search.builds import Built

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.scores import Scores
 from trtregions.graph.node import Node
+from trtregions.metrics.scores import Scores
 from trtregions.plan.lower import Lowered
 from trtregions.search.builds import Builds
 from trtregions.search.history import SearchHistory

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.scores import Scores
 from trtregions.errors import AccuracyError
+from trtregions.metrics.scores import Scores
 from trtregions.plan.plan import Plan, Reason
 from trtregions.search.bracket import Bracket
 from trtregions.search.context import Context

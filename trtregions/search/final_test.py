@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.scores import Scores
 from trtregions.data.split import TEST_SHARE
 from trtregions.errors import AccuracyError
+from trtregions.metrics.scores import Scores
 from trtregions.plan.plan import Plan
 from trtregions.search.floor import Demand, Floor
 from trtregions.text.phrases import count, rounded_down

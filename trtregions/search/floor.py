@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.bounds import Observations
 from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.scores import MetricValues, Scores
-from trtregions.accuracy.tasks.tally import FIGURES, ROUNDING, USUAL_FLOORS
 from trtregions.errors import InputError
+from trtregions.metrics.bounds import Observations
+from trtregions.metrics.scores import MetricValues, Scores
+from trtregions.metrics.tasks.tally import FIGURES, ROUNDING, USUAL_FLOORS
 
 USUAL_ACCURACY = 0.99
 _LEAST_ROOM = 1e-3

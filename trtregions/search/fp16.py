@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Container
 
 from trtregions.accuracy.growth import at_largest_shapes
-from trtregions.accuracy.scores import Scores
 from trtregions.engine.command import typing_flags
 from trtregions.engine.input_shapes import largest_shapes, shape_ranges
 from trtregions.errors import AccuracyError, InputError
@@ -12,9 +11,10 @@ from trtregions.findings.attention import unfused_attention
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.match.attribution import Attribution
+from trtregions.metrics.scores import Scores
 from trtregions.plan.half_precision import with_halves
+from trtregions.plan.opsets import with_opset
 from trtregions.plan.plan import Plan, Reason
-from trtregions.plan.preparation import with_opset
 from trtregions.qdq.formats import FIRST_OPSET_WITH_HALF_SCALES, FP16
 from trtregions.search.builds import Built
 from trtregions.search.context import Context

@@ -5,8 +5,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from trtregions.accuracy.faults import NotFiniteError
-from trtregions.accuracy.reach import reach_of
-from trtregions.accuracy.scores import Scores
 from trtregions.calibrate.cache import Cache, ranges_for, read_cache
 from trtregions.calibrate.cache_writer import cache_version, write_cache
 from trtregions.engine.deployment import target_for
@@ -17,12 +15,14 @@ from trtregions.graph.load import ModelLike
 from trtregions.graph.model import Graph
 from trtregions.graph.widening import without_halves
 from trtregions.match.attribution import Attribution
-from trtregions.plan.attention import with_fusable_attention
-from trtregions.plan.expansions import expanded_for
+from trtregions.metrics.scores import Scores
 from trtregions.plan.half_precision import with_halves
 from trtregions.plan.lift import lift
+from trtregions.plan.opsets import with_opset
 from trtregions.plan.plan import Plan
-from trtregions.plan.preparation import prepared, with_opset
+from trtregions.prepare.attention import with_fusable_attention
+from trtregions.prepare.expansions import expanded_for
+from trtregions.prepare.preparation import prepared
 from trtregions.qdq.blockers import is_quantized
 from trtregions.qdq.formats import (
     AUTO,
@@ -46,6 +46,7 @@ from trtregions.search.search import Outcome, Start, search
 from trtregions.search.session import Finished, Session, open_session
 from trtregions.search.settings import Settings, lacking
 from trtregions.search.tracker import Stage
+from trtregions.simulate.reach import reach_of
 from trtregions.targets import facts
 from trtregions.targets.target import Target
 

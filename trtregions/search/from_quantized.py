@@ -7,7 +7,6 @@ from typing import NamedTuple
 from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.options import MeasureOptions
 from trtregions.accuracy.reference import ReferenceOutputs
-from trtregions.accuracy.scores import Scores
 from trtregions.engine.deployment import target_for
 from trtregions.engine.input_shapes import sized
 from trtregions.errors import InputError
@@ -15,6 +14,7 @@ from trtregions.evidence.build import require_buildable, require_parsed
 from trtregions.graph.load import ModelLike, load_graph
 from trtregions.graph.node import Node
 from trtregions.graph.save import check_destination
+from trtregions.metrics.scores import Scores
 from trtregions.plan.float_model import Edge
 from trtregions.plan.hidden_activations import restore_activations
 from trtregions.plan.lift import lift

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from trtregions.accuracy.scores import Scores
 from trtregions.cost.totals import Costs
 from trtregions.graph.node import Node
 from trtregions.match.attribution import Attribution
+from trtregions.metrics.scores import Scores
 from trtregions.plan.float_model import Edge
 from trtregions.search.records import KeptEdit, SkippedEdit
 

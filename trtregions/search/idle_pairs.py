@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trtregions.accuracy.diagnosis import NOTICEABLE
-from trtregions.accuracy.scores import Scores
 from trtregions.cost.gains import Gains
+from trtregions.metrics.scores import Scores
 from trtregions.plan.moves import Move, apply_moves
 from trtregions.plan.plan import Plan
 from trtregions.plan.steps import Steps

@@ -8,9 +8,9 @@ import numpy as np
 from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.faults import NotFiniteError
 from trtregions.accuracy.reference import ReferenceOutputs
-from trtregions.accuracy.scores import Scores
 from trtregions.cost import ranking
 from trtregions.graph.constants import Array
+from trtregions.metrics.scores import Scores
 from trtregions.plan.plan import Plan
 from trtregions.search.floor import Floor
 from trtregions.search.records import Effect

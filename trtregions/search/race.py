@@ -7,7 +7,7 @@ from typing import NamedTuple
 from trtregions.cost.ranges import ratio_range
 from trtregions.cost.ranking import MIN_NOISE, estimated_ratio
 from trtregions.errors import AccuracyError, BuildError
-from trtregions.plan.preparation import OpsetError
+from trtregions.plan.opsets import OpsetError
 from trtregions.qdq.formats import FP16
 from trtregions.search.builds import Built
 from trtregions.search.context import Context

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trtregions.accuracy.scores import Scores
 from trtregions.calibrate.cache import Cache
+from trtregions.metrics.scores import Scores
 from trtregions.plan.float_baseline import baseline_plan
 from trtregions.plan.plan import Plan
 from trtregions.search.accuracy import calibrate_to_floor, restore_accuracy

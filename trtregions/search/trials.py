@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.scores import MEASURED, Scores
 from trtregions.accuracy.sensitivity import telling_batches
+from trtregions.metrics.scores import MEASURED, Scores
 from trtregions.plan.plan import Plan
 from trtregions.search.floor import Floor
 

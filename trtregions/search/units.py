@@ -6,9 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.scores import Scores
 from trtregions.accuracy.screening import Stakes
-from trtregions.accuracy.tasks.tally import USUAL_FLOORS
 from trtregions.cost.changes import changes
 from trtregions.cost.gains import Gains
 from trtregions.graph import dtypes, ops
@@ -16,6 +14,8 @@ from trtregions.graph.attention import attention_blocks
 from trtregions.graph.disjoint import DisjointSets
 from trtregions.graph.node import Node
 from trtregions.graph.walks import origin
+from trtregions.metrics.scores import Scores
+from trtregions.metrics.tasks.tally import USUAL_FLOORS
 from trtregions.plan.float_model import Edge, Quantizer
 from trtregions.plan.plan import Plan
 from trtregions.search.floor import Floor

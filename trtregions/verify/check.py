@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from trtregions.accuracy.options import MeasureOptions
 from trtregions.accuracy.reference import ReferenceOutputs, is_broken
-from trtregions.accuracy.scores import Scores
-from trtregions.accuracy.simulator import Simulator
 from trtregions.data.engine_outputs import read_engine_outputs
 from trtregions.data.samples import Samples
 from trtregions.data.split import Split
@@ -22,7 +20,9 @@ from trtregions.findings.sites import Site
 from trtregions.graph.model import Graph
 from trtregions.graph.save import save_model
 from trtregions.match.attribution import Attribution
+from trtregions.metrics.scores import Scores
 from trtregions.search.profile import with_data_shapes
+from trtregions.simulate.simulator import Simulator
 from trtregions.text.phrases import count
 from trtregions.verify.diagnosis import departure_site, unlocated_site
 from trtregions.verify.marking import Marked, marked

@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.parallel import parallel_map
-from trtregions.accuracy.simulator import Simulator
 from trtregions.data.spool import Batch
 from trtregions.errors import InputError
 from trtregions.graph import dtypes, ops
@@ -21,6 +19,8 @@ from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.walks import origin, parameter
 from trtregions.plan.lift import as_written
+from trtregions.simulate.parallel import parallel_map
+from trtregions.simulate.simulator import Simulator
 
 # An engine differs where its error is above both: a share of the values' spread, which leaves room
 # for sums in FP16, and a multiple of what another rounding of the floats does there.

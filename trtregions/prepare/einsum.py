@@ -7,7 +7,7 @@ from typing import NamedTuple
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.subgraphs import flattened
-from trtregions.plan.replacement import Replacement, replaced
+from trtregions.prepare.replacement import Replacement, replaced
 
 Letters = list[str]
 

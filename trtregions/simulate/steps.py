@@ -12,10 +12,10 @@ from trtregions.graph.constants import Array
 from trtregions.graph.node import Node
 from trtregions.graph.runtime import Operator
 from trtregions.plan.float_model import Edge, Quantizer
-from trtregions.plan.half_precision import fp32_inputs, in_type, scale_in_fp16
+from trtregions.plan.half_precision import fp32_inputs, scale_in_fp16
 from trtregions.plan.plan import Plan
 from trtregions.qdq.quantized_attention import run_quantized_attention
-from trtregions.qdq.scales import ScaleGroup, float_type_of, rounded_to, run_qdq
+from trtregions.qdq.scales import ScaleGroup, float_type_of, in_type, rounded_to, run_qdq
 
 Convert = Callable[[Array], Array]
 

@@ -9,12 +9,12 @@ from tests.damaged import by_onnxruntime, mlp
 from tests.graphs import FP8, Net, attention_model, branching_model, function_model, resnet
 from tests.runtime import run, samples
 from trtregions import InputError
-from trtregions.accuracy.simulator import Simulator
 from trtregions.data.samples import Samples
 from trtregions.graph.load import load_graph
 from trtregions.plan.lift import lift
 from trtregions.qdq.formats import BY_DTYPE
 from trtregions.qdq.scales import nearest_codes
+from trtregions.simulate.simulator import Simulator
 
 
 def simulated(model, exact=False):

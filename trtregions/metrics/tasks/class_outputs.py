@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from trtregions.accuracy.examples import Examples
-from trtregions.accuracy.tasks.labels import ClassOutput
 from trtregions.graph import ops
 from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations, origin
+from trtregions.metrics.examples import Examples
+from trtregions.metrics.tasks.labels import ClassOutput
 
 _RESHAPES = ops.SAME_VALUES | ops.RESIZE
 _KEEPS_CLASSES = _RESHAPES | ops.GLOBAL_POOL | ops.names("Slice Split ReduceMean Gather")

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.bounds import Observations, lowest_bound
-from trtregions.accuracy.tasks.tally import Tally
 from trtregions.graph.constants import Array
+from trtregions.metrics.bounds import Observations, lowest_bound
+from trtregions.metrics.tasks.tally import Tally
 
 # In place of a number of labels
 MEASURED, REPEATED = 0, -1

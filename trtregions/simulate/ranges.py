@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.parallel import parallel_map
-from trtregions.accuracy.simulator import Simulator
 from trtregions.data.samples import Samples
 from trtregions.graph.constants import Array
 from trtregions.qdq.formats import INT8
+from trtregions.simulate.parallel import parallel_map
+from trtregions.simulate.simulator import Simulator
 
 # A bin is a float's sign, exponent and first three bits: 8 to an octave, from 2^-14 to 2^18.
 _SHIFT, _FIRST, _PER_SIGN = 20, (127 - 14) * 8, 256

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from trtregions.accuracy.examples import Examples
-from trtregions.accuracy.sets import Table, find_sets
-from trtregions.accuracy.tasks.class_outputs import class_output, read_as
-from trtregions.accuracy.tasks.detections import DetectionTask
-from trtregions.accuracy.tasks.detectors import find_detector
-from trtregions.accuracy.tasks.labels import ClassOutput, LabelTask
 from trtregions.errors import InputError
+from trtregions.metrics.examples import Examples
+from trtregions.metrics.sets import Table, find_sets
+from trtregions.metrics.tasks.class_outputs import class_output, read_as
+from trtregions.metrics.tasks.detections import DetectionTask
+from trtregions.metrics.tasks.detectors import find_detector
+from trtregions.metrics.tasks.labels import ClassOutput, LabelTask
 
 Task = LabelTask | DetectionTask
 _NEEDS = {

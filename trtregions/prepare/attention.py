@@ -9,8 +9,8 @@ from trtregions.graph import dtypes, ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.subgraphs import flattened
-from trtregions.plan.masks import MASKED
-from trtregions.plan.replacement import Replacement, replaced
+from trtregions.prepare.masks import MASKED
+from trtregions.prepare.replacement import Replacement, replaced
 from trtregions.qdq.attention import takes_sizes
 from trtregions.qdq.formats import Format
 from trtregions.targets.target import Target

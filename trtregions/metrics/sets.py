@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.examples import Examples
 from trtregions.data.spool import Batch
 from trtregions.graph import ops
 from trtregions.graph.constants import Array
 from trtregions.graph.node import Node
+from trtregions.metrics.examples import Examples
 
 _MOST_ROWS = 4096  # Pairing takes their cube in time.
 _MOST_COLUMNS = 512

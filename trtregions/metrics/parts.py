@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.tasks.detections import Layout
 from trtregions.graph import ops
 from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
 from trtregions.graph.walks import origin
+from trtregions.metrics.tasks.detections import Layout
 
 _UNLIKE = 8.0  # the ratio between two ranges from which one drowns the other
 _DEAD = 1e-5  # of the largest range; below it a channel holds only noise

@@ -9,7 +9,7 @@ from trtregions.graph.constants import Array
 from trtregions.graph.editor import Editor
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
-from trtregions.plan.half_precision import in_type
+from trtregions.qdq.scales import in_type
 
 Input = str | float | list[int] | Array
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from trtregions.accuracy.control_flow import run_control_flow
-from trtregions.accuracy.steps import Operand, Step
 from trtregions.data.spool import Batch
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Body, Node
 from trtregions.graph.subgraphs import BODY_INPUTS, own_inputs
+from trtregions.simulate.control_flow import run_control_flow
+from trtregions.simulate.steps import Operand, Step
 
 Watcher = Callable[[str, Any], None]  # sees each tensor's values as they are written
 Rewriter = Callable[[str, Any], Any]  # gives the values that a tensor's readers get instead

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from trtregions.accuracy.simulator import Simulator
 from trtregions.errors import InputError
 from trtregions.graph import dtypes
 from trtregions.graph.model import Graph
 from trtregions.plan.lift import lift
+from trtregions.simulate.simulator import Simulator
 
 _FEW = 4
 

@@ -14,7 +14,7 @@ from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.subgraphs import flattened, with_unique_tensors
 from trtregions.graph.walks import origin
-from trtregions.plan.constants import known_value
+from trtregions.prepare.constants import known_value
 
 MASKED = FP16_MAX / 2  # so that two masks can be added
 

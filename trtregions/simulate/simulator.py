@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.checkpoints import Checkpoints
-from trtregions.accuracy.execution import Rewriter, Run, Schedule, Watcher
-from trtregions.accuracy.parallel import parallel_map
-from trtregions.accuracy.reach import reach_of
-from trtregions.accuracy.steps import Operand, Step, StepMaker
 from trtregions.data.spool import Batch
 from trtregions.graph.node import Node
 from trtregions.plan.plan import Plan
+from trtregions.simulate.checkpoints import Checkpoints
+from trtregions.simulate.execution import Rewriter, Run, Schedule, Watcher
+from trtregions.simulate.parallel import parallel_map
+from trtregions.simulate.reach import reach_of
+from trtregions.simulate.steps import Operand, Step, StepMaker
 
 
 class _Prepared(NamedTuple):

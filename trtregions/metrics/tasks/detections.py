@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from trtregions.accuracy.sets import Table, best_pairs
-from trtregions.accuracy.tasks.tally import Counts
 from trtregions.data.spool import Batch
 from trtregions.graph.constants import Array
+from trtregions.metrics.sets import Table, best_pairs
+from trtregions.metrics.tasks.tally import Counts
 
 _LEAST_IOU = 0.5  # of two boxes that match, or of which NMS keeps one
 _MOST_CANDIDATES, _MOST_OBJECTS = 3000, 1000

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from trtregions.accuracy.bounds import Observations
-from trtregions.accuracy.scores import MetricValues
+from trtregions.metrics.bounds import Observations
+from trtregions.metrics.scores import MetricValues
 
 
 def labels(right, wrong):

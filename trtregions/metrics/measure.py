@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from trtregions.accuracy.concordance import Moments, concordance, least_spread
-from trtregions.accuracy.examples import Examples
-from trtregions.accuracy.padding import has_tokens, padding_mask
-from trtregions.accuracy.parts import Part, parts_of, parts_of_detections
-from trtregions.accuracy.scores import MEASURED, REPEATED, Scores
-from trtregions.accuracy.sets import pair_rows
-from trtregions.accuracy.tasks.detections import DetectionTask
-from trtregions.accuracy.tasks.inference import Meaning, meaning_of
-from trtregions.accuracy.tasks.tally import Tally
 from trtregions.data.samples import Samples
 from trtregions.data.spool import Batch
 from trtregions.errors import InputError
 from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
+from trtregions.metrics.concordance import Moments, concordance, least_spread
+from trtregions.metrics.examples import Examples
+from trtregions.metrics.padding import has_tokens, padding_mask
+from trtregions.metrics.parts import Part, parts_of, parts_of_detections
+from trtregions.metrics.scores import MEASURED, REPEATED, Scores
+from trtregions.metrics.sets import pair_rows
+from trtregions.metrics.tasks.detections import DetectionTask
+from trtregions.metrics.tasks.inference import Meaning, meaning_of
+from trtregions.metrics.tasks.tally import Tally
 
 Runs = Callable[[], Iterator[tuple[Batch, Batch]]]  # each batch, with the float model's outputs
 _MOST_EXAMPLES, _MOST_EXAMPLE_BYTES = 64, 1 << 21

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from trtregions.accuracy.tasks.tally import Counts
 from trtregions.data.spool import Batch
 from trtregions.graph.constants import Array
+from trtregions.metrics.tasks.tally import Counts
 
 _CLEAR_LEAD = math.log(2)  # The winner is twice as likely as the next.
 _LEAST_PROBABILITY = 1e-30

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.scores import MetricValues
 from trtregions.data.scripts import function_in, users_code
 from trtregions.data.spool import Batch
 from trtregions.errors import InputError
 from trtregions.files.inputs import PathLike
+from trtregions.metrics.scores import MetricValues
 
 Metric = PathLike | Callable[..., float]
 _MOST_FOLDS = 16

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.bounds import Observations
 from trtregions.graph.constants import Array
+from trtregions.metrics.bounds import Observations
 
 # By default it is a miss to lose a fifth of any class, or a tenth of the objects.
 USUAL_FLOORS = {"masks": 0.8, "detections": 0.9}

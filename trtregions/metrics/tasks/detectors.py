@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from trtregions.accuracy.examples import Examples
-from trtregions.accuracy.sets import Table
-from trtregions.accuracy.tasks.detections import DetectionTask, Layout, lowest_score
 from trtregions.graph import ops
 from trtregions.graph.constants import Array
+from trtregions.metrics.examples import Examples
+from trtregions.metrics.sets import Table
+from trtregions.metrics.tasks.detections import DetectionTask, Layout, lowest_score
 
 # The scores from which YOLO's and DETR's own examples draw a box
 _THRESHOLD, _SOFTMAX_THRESHOLD = 0.25, 0.7

@@ -1,46 +1,23 @@
 """Brings a model into the form that a plan needs: folded, with finite masks and a fit opset."""
 
-from dataclasses import replace
-
-from trtregions.errors import InputError
 from trtregions.graph import dtypes, ops
 from trtregions.graph.editor import Editor
 from trtregions.graph.model import Graph
-from trtregions.plan.constants import known_value
-from trtregions.plan.einsum import with_matmuls_for_einsums
-from trtregions.plan.half_precision import in_type
-from trtregions.plan.lift import lift
-from trtregions.plan.lower import lower
-from trtregions.plan.masks import with_finite_masks
-from trtregions.plan.plan import Plan
+from trtregions.prepare.constants import known_value
+from trtregions.prepare.einsum import with_matmuls_for_einsums
+from trtregions.prepare.masks import with_finite_masks
+from trtregions.qdq.scales import in_type
 
 _MOST_NEW_VALUES = 1 << 20
 
 
-class OpsetError(InputError):
-    """A model cannot be converted to a later opset."""
-
-
 def prepared(graph: Graph, opset: int, einsums_as_matmuls: bool = False) -> Graph:
     """Return a float model as pairs are placed in it, with at least `opset`."""
-    from trtregions.plan.simplify import simplified  # ONNX Script takes a second to import.
+    from trtregions.prepare.simplify import simplified  # ONNX Script takes a second to import.
 
     graph = simplified(graph, opset)
     graph = with_matmuls_for_einsums(graph) if einsums_as_matmuls else graph
     return with_finite_masks(_with_large_constants_folded(graph))
-
-
-def with_opset(plan: Plan, opset: int, finite_masks: bool = False) -> Plan:
-    """Return the same quantization on a model that has at least `opset`, and no functions."""
-    from trtregions.plan.simplify import simplified
-
-    try:
-        graph = simplified(lower(plan).model, opset, fold=False)
-    except InputError as error:
-        raise OpsetError(str(error)) from None
-    raised = lift(with_finite_masks(graph) if finite_masks else graph)
-    weights = {n: values for n, values in plan.weights.items() if n in raised.model.stored_weights}
-    return replace(raised, weights=weights, float_reasons=plan.float_reasons)
 
 
 def _with_large_constants_folded(graph: Graph) -> Graph:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from trtregions.graph.model import Graph
 from trtregions.graph.subgraphs import flattened
-from trtregions.plan.replacement import Replacement, replaced
+from trtregions.prepare.replacement import Replacement, replaced
 from trtregions.qdq.operators import release_needed
 from trtregions.targets.target import Target
 

@@ -17,7 +17,7 @@ from trtregions.errors import InputError
 from trtregions.graph import constants, ops
 from trtregions.graph.load import derived_graph, without_functions
 from trtregions.graph.model import Graph
-from trtregions.plan.batch_norms import make_norms_foldable
+from trtregions.prepare.batch_norms import make_norms_foldable
 
 _PAD_RULES = (rules.normalize_pad_format_conv_rule, rules.fuse_pad_into_conv_rule)
 _FIRST_OPSET_WITH_PAD_INPUTS = 11  # which those rules expect

@@ -1,0 +1,1 @@
+"""Compares outputs with a reference's: the measure, the tasks and their bounds."""

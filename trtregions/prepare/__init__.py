@@ -1,0 +1,1 @@
+"""Rewrites a float graph into the form that is quantized: folded, at a fit opset."""

@@ -1,0 +1,1 @@
+"""Runs a graph under a plan on the CPU, so that every tensor can be seen."""
