@@ -64,7 +64,7 @@ def planted(folder):
     rows, sound, ruined = [], WORK / "sound.onnx", WORK / "ruined.onnx"
     for name in NAMES:
         data, reference = folder / f"{name}.calib.npz", folder / f"{name}.onnx"
-        trtregions.quantize(reference, sound, calib=data)
+        trtregions.quantize(reference, sound, precision="int8", calib=data)
         peers = [folder / f"{name}.{peer}.onnx" for peer in PEERS]
         for label, starts in (("`quantize`", [sound] * 2), ("the peers", peers)):
             ranks = []

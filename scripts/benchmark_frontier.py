@@ -33,7 +33,6 @@ FIGURES = {
     "selfie": ("vision_score", "mask_iou"),
     "landmarks": ("vision_score", "nme"),
 }
-PREDICT = trtregions.BuildOptions(backend="predict")
 
 
 def scored(reference, model):
@@ -56,7 +55,9 @@ def quantized(reference, output, flags, is_scored=True):
         report = json.loads(path.read_text()) | used
     if is_scored and "scorer" not in report:
         data = reference.with_suffix(".eval.npz")
-        fresh = trtregions.compare(output, reference, PREDICT, data=data, reference=reference)
+        shapes = {name: (1, *array.shape[1:]) for name, array in np.load(data).items()}
+        build = trtregions.BuildOptions(backend="predict", shapes=shapes)
+        fresh = trtregions.compare(output, reference, build, data=data, reference=reference)
         report |= {"scorer": scored(reference, output), "fresh": fresh.accuracy["a"]}
     path.write_text(json.dumps(report))
     return report

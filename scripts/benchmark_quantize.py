@@ -49,7 +49,9 @@ def zoo(*_):
     rows, output = [], WORK / "ours.onnx"
     for name in (name for name in zoo_names() if "int8" not in name and ".ort" not in name):
         model = zoo_model(name)
-        result = trtregions.quantize(model, output, calib=random_samples(model, 8))
+        result = trtregions.quantize(
+            model, output, precision="int8", calib=random_samples(model, 8)
+        )
         onnx.checker.check_model(output, full_check=True)
         severe = " ".join(f.code for f in result.findings if f.severity != "note")
         layers = result.after.low_precision_ops, len(result.float_nodes)

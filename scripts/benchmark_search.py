@@ -26,7 +26,16 @@ PREDICT = ["--backend", "predict", "--gpu", "orin-agx"]
 
 def ours(model, *flags, tag="trtregions"):
     data, output = model.with_suffix(".calib.npz"), model.with_suffix(f".{tag}.onnx")
-    flags = "--calib", data, "--no-cache", "--json", output.with_suffix(".json"), *flags
+    flags = (
+        "--calib",
+        data,
+        "--no-cache",
+        "--precision",
+        "int8",
+        "--json",
+        output.with_suffix(".json"),
+        *flags,
+    )
     return usage([*TOOL, "quantize", model, "-o", output, *flags])
 
 

@@ -56,7 +56,12 @@ def advice(_):
         for name in (name for name in zoo_names() if not re.search("int8|ort-", name)):
             model, output = zoo_model(name), WORK / "advice.onnx"
             data = random_samples(model)
-            yield name, trtregions.quantize(model, output, calib=data, min_accuracy=0.5).to_dict()
+            yield (
+                name,
+                trtregions.quantize(
+                    model, output, precision="int8", calib=data, min_accuracy=0.5
+                ).to_dict(),
+            )
 
     print_advice(reports())
 

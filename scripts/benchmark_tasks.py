@@ -30,7 +30,9 @@ def tasks(folder, _):
     score, rows = runpy.run_path(str(SHARED / "trained/task_score.py"))["score"], []
     for name, figure in FIGURES.items():
         reference, model = folder / f"{name}.onnx", WORK / f"{name}.int8.onnx"
-        result = trtregions.quantize(reference, model, calib=folder / f"{name}.calib.npz")
+        result = trtregions.quantize(
+            reference, model, precision="int8", calib=folder / f"{name}.calib.npz"
+        )
         measured = trtregions.measure_accuracy(model, folder / f"{name}.eval.npz", reference).task
         scored = score(reference, model)
         layers = result.after.low_precision_ops
@@ -81,7 +83,9 @@ def bounds(folder, arguments):
         for options in ({}, {"metric": top1, "min_accuracy": 0.95}):
             labels = ["Top-1 `--metric`"] if options else ["Built-in measure", "Top-1 of `task`"]
             try:
-                result = trtregions.quantize(reference, model, PREDICT, calib=calib, **options)
+                result = trtregions.quantize(
+                    reference, model, PREDICT, calib=calib, precision="int8", **options
+                )
             except trtregions.AccuracyError:
                 print(seed, labels[0], "refused", flush=True)
                 continue
@@ -114,7 +118,9 @@ def images(folder, arguments):
     with tempfile.TemporaryDirectory() as chosen:
         for index in unused:
             shutil.copy(files[index], chosen)
-        result = trtregions.quantize(reference, model, calib=trtregions.Images(chosen, "imagenet"))
+        result = trtregions.quantize(
+            reference, model, precision="int8", calib=trtregions.Images(chosen, "imagenet")
+        )
     top1 = runpy.run_path(str(SHARED / "trained/task_score.py"))["score"](reference, model)["top1"]
     print(f"From 50 JPEGs: top-1 {top1:.3f}, {result.after.low_precision_ops} layers in INT8.\n")
 

@@ -50,10 +50,10 @@ def test_classes_stay_exported():
     assert set(RELEASED["classes"].split()) <= set(trtregions.__all__)
 
 
-def test_only_graph_and_plan_touch_the_onnx_proto():
+def test_only_the_packages_that_rewrite_a_graph_touch_the_onnx_proto():
     touching = {
         path.relative_to(ROOT / "trtregions").parts[0]
         for path in (ROOT / "trtregions").rglob("*.py")
         if re.search(r"\.proto\b", path.read_text())
     }
-    assert touching == {"graph", "plan", "regions"}  # the last for `export`
+    assert touching == {"graph", "prepare", "plan", "regions"}  # the last for `export`

@@ -148,7 +148,12 @@ def test_the_latency_is_as_in_compare_and_fp16s_in_quantize(save, tmp_path):
     assert scaled.estimate.ratio == pytest.approx(plain.estimate.ratio)
     data = {"x": np.random.default_rng(0).normal(size=(8, 32, 16, 16))}
     result = trtregions.quantize(
-        float_cnn(), tmp_path / "q.onnx", on("a100", latency=0.03), calib=data, min_accuracy=0.5
+        float_cnn(),
+        tmp_path / "q.onnx",
+        on("a100", latency=0.03),
+        precision="int8",
+        calib=data,
+        min_accuracy=0.5,
     )
     assert result.fp16.estimated_ms == pytest.approx(0.03)
     assert result.after.estimated_ms == pytest.approx(0.03 * result.estimate.ratio)

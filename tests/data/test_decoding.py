@@ -40,7 +40,9 @@ def test_each_step_gives_what_the_model_without_a_cache_gives(lengths, tmp_path)
 
 
 def test_the_task_is_tokens_and_the_profile_covers_prompts_and_steps(tmp_path):
-    result = trtregions.quantize(decoder(), tmp_path / "out.onnx", L4, calib=token_ids())
+    result = trtregions.quantize(
+        decoder(), tmp_path / "out.onnx", L4, precision="int8", calib=token_ids()
+    )
     assert result.task.kind == "tokens" and result.task.kl <= result.task.kl_high
     assert f"--minShapes=ids:1x1,past_k:1x{HEADS}x0x{SIZE}" in result.ship.command
     assert not result.fp32_nodes or {g.cause for g in result.fp32_nodes} == {"mask"}
@@ -48,7 +50,9 @@ def test_the_task_is_tokens_and_the_profile_covers_prompts_and_steps(tmp_path):
 
 def test_a_single_query_gets_no_8_bit_attention(tmp_path):
     model = decoder(past=127, new=1)
-    result = trtregions.quantize(model, tmp_path / "out.onnx", L4, calib=token_ids(4, 6))
+    result = trtregions.quantize(
+        model, tmp_path / "out.onnx", L4, precision="int8", calib=token_ids(4, 6)
+    )
     assert {g.cause: g.nodes for g in result.float_layers} == {"single-query": ("qk", "pv")}
 
 
@@ -62,4 +66,6 @@ def test_accuracy_fills_the_cache_too(tmp_path):
 
 def test_ids_that_are_no_whole_numbers_are_refused(tmp_path):
     with pytest.raises(InputError, match="whole token ids"):
-        trtregions.quantize(decoder(), tmp_path / "o.onnx", L4, calib={"ids": np.ones((4, 9)) / 2})
+        trtregions.quantize(
+            decoder(), tmp_path / "o.onnx", L4, precision="int8", calib={"ids": np.ones((4, 9)) / 2}
+        )

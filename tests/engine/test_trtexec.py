@@ -69,7 +69,7 @@ def test_quantize_is_timed(anywhere, tmp_path):
     data = {"x": np.random.default_rng(0).normal(size=(4, 32, 64, 64)).astype(np.float16)}
     net = Net()
     model = net.model(net.conv(net.relu(net.conv(net.relu(net.conv(net.input(1, 32, 64, 64)))))))
-    result = trtregions.quantize(model, tmp_path / "q.onnx", anywhere, calib=data)
+    result = trtregions.quantize(model, tmp_path / "q.onnx", anywhere, precision="int8", calib=data)
     assert result.timed and result.after.latency and result.fp16.latency
     assert result.evidence.source == "trtexec" and result.deployment.predicted_kernels == 0
 

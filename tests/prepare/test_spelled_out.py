@@ -20,7 +20,9 @@ def out(tmp_path):
 
 def quantized(model, out, backend="predict", gpu="l4", **options):
     build = BuildOptions(backend=backend, gpu=gpu)
-    return trtregions.quantize(model, out, build, calib=samples(model, 8), **options)
+    return trtregions.quantize(
+        model, out, build, calib=samples(model, 8), **{"precision": "int8"} | options
+    )
 
 
 def operators(path):

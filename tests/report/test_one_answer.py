@@ -120,7 +120,9 @@ def test_a_reason_that_applies_to_many_places_is_said_once(cli, save, tmp_path):
 def test_a_float_layer_costs_what_the_model_loses_in_time_and_gains_in_accuracy(tmp_path):
     model, out = chain(6, {2}), tmp_path / "out.onnx"
     free, held = (
-        trtregions.quantize(model, out, PREDICT, calib=samples(model, 64), min_accuracy=floor)
+        trtregions.quantize(
+            model, out, PREDICT, precision="int8", calib=samples(model, 64), min_accuracy=floor
+        )
         for floor in (0.01, 0.99)
     )
     (edit,) = (edit for edit in held.edits if edit.kind == "return-to-float")
@@ -135,7 +137,9 @@ def test_attention_with_a_learned_query_is_counted_and_stays_fused(tmp_path):
     x = net.matmul(net.input(1, 2, 128, 64))
     key = net.op("Transpose", x, perm=[0, 1, 3, 2])
     model = net.model(net.matmul(net.attention(net.weight(1, 2, 128, 64), key, x)))
-    result = trtregions.quantize(model, tmp_path / "out.onnx", CLASSIC, calib=samples(model, 4))
+    result = trtregions.quantize(
+        model, tmp_path / "out.onnx", CLASSIC, precision="int8", calib=samples(model, 4)
+    )
     assert (result.after.attention_fused, result.after.attention_blocks) == (1, 1)
     onnx.checker.check_model(tmp_path / "out.onnx")
 

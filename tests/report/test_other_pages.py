@@ -94,7 +94,7 @@ def test_the_tune_page_shows_before_after_and_the_trade(show, tmp_path):
     page = show(result)
     points = page.locator(".trade title").all_text_contents()
     assert [point.split(":")[0] for point in points] == ["Before", "After"]
-    assert f"accuracy {result.accuracy:.4f}" in points[1]
+    assert f"accuracy {result.frontier[0].accuracy:.4f}" in points[1]
     assert "After is faster" in page.inner_text(".card.change")
     page.click(".card.edit:has-text('requantize-weight')")
     assert all("conv" in names for names in selected(page))
@@ -106,14 +106,18 @@ def test_the_quantize_page_shows_the_choices_that_missed_the_floor(show, tmp_pat
     for _ in range(4):
         x = net.relu(net.conv(x, 64, 64))
     model, out = net.model(x), tmp_path / "out.onnx"
-    free = trtregions.quantize(model, out, PREDICT, calib=samples(model, 4))
+    free = trtregions.quantize(model, out, PREDICT, precision="int8", calib=samples(model, 4))
     floor = (1 + free.accuracy) / 2
     page = show(
-        trtregions.quantize(model, out, PREDICT, calib=samples(model, 4), min_accuracy=floor)
+        trtregions.quantize(
+            model, out, PREDICT, precision="int8", calib=samples(model, 4), min_accuracy=floor
+        )
     )
     points = page.locator(".trade title").all_text_contents()
-    assert (points[0][:4], points[-1][:4]) == ("FP16", "INT8")
-    assert points[1].startswith("0 returned to float: ~") and points[1].endswith("(not built)")
+    assert [point[:5] for point in points[-2:]] == ["FP16:", "INT8:"]
+    assert points[0].startswith("INT8 for 100%: ~") and points[0].endswith("(not built)")
+    assert f"floor {floor:.4f}" in page.text_content(".trade")
+    assert "would allow INT8 for " in page.inner_text("body")
     assert page.locator(".card.edit:has-text('return-to-float')").count() == 1
 
 
@@ -206,7 +210,9 @@ def test_an_edit_shows_its_removed_pair_and_its_effects(show, tmp_path):
 def test_a_pane_of_a_repaired_model_says_so(show, save, tmp_path):
     net = Net(np.float32)
     model = net.model(net.conv(net.input(1, 32, 8, 8)))
-    quantized = trtregions.quantize(model, tmp_path / "a.onnx", PREDICT, calib=samples(model, 4))
+    quantized = trtregions.quantize(
+        model, tmp_path / "a.onnx", PREDICT, precision="int8", calib=samples(model, 4)
+    )
     page = show(quantized)
     assert_fits_a_laptop(page, ".card.edit")
     assert page.inner_text(".bar .name >> nth=0").endswith(", converted")

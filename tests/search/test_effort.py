@@ -15,21 +15,14 @@ from tests.floats import cnn
 from tests.graphs import Net
 from tests.runtime import cosine, outputs, run, samples
 from trtregions import BuildOptions
-from trtregions.accuracy import screening
-from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.options import MeasureOptions
-from trtregions.accuracy.reference import ReferenceOutputs
 from trtregions.data.split import split
 from trtregions.graph import constants
 from trtregions.graph.load import load_graph
-from trtregions.plan.lift import lift
 from trtregions.report.progress_bar import ProgressBar
 from trtregions.search import builds, session
-from trtregions.search.floor import Floor
-from trtregions.search.judge import Judge
 from trtregions.search.tracker import Stage, Tracker
 from trtregions.simulate import execution, ranges
-from trtregions.simulate.simulator import Simulator
 
 PREDICT = BuildOptions(backend="predict", gpu="l4")
 
@@ -40,7 +33,9 @@ def out(tmp_path):
 
 
 def quantized(model, out, count=16, **options):
-    return trtregions.quantize(model, out, PREDICT, calib=samples(model, count), **options)
+    return trtregions.quantize(
+        model, out, PREDICT, calib=samples(model, count), **{"precision": "int8"} | options
+    )
 
 
 def chain(layers, fragile=()):
@@ -67,62 +62,27 @@ def nodes_run(monkeypatch):
     return counted
 
 
-def test_a_model_with_too_many_layers_to_try_each_loses_only_its_fragile_ones(
-    out, nodes_run, monkeypatch
-):
-    monkeypatch.setattr(screening, "_MOST_SINGLES", 48)
+def test_a_deep_model_loses_only_its_fragile_layers_in_a_few_passes(out, nodes_run):
     fragile = {3, 51, 52, 90, 159}
     result = quantized(chain(160, fragile), out, 8)
     assert set(result.float_nodes) == {f"fc{index}" for index in fragile}
-    assert nodes_run["nodes"] / 485 < 110  # A run for each layer would take 80 by itself.
+    assert nodes_run["nodes"] / 485 < 90  # A run for each layer would take 160 by itself.
 
 
-def test_hopeless_trials_stop_early(out, nodes_run):
+def test_nothing_is_ranked_where_the_fastest_plan_meets_the_floor(out):
     steps = []
-    result = quantized(chain(24, range(0, 24, 2)), out, 256, progress=steps.append)
-    trials = len({step for step in steps if "operators in float" in step})
-    fixed = 256 + 64 + 64 + 128 + 64 + 64 + 384 / 2  # the other passes, and the ranking
-    assert len(result.float_nodes) == 12 and trials >= 2
-    assert nodes_run["nodes"] / 84 - fixed < 64 * trials
+    assert quantized(chain(4), out, 8, progress=steps.append).layers == {"int8": 4}
+    assert "calibrating" in steps and "ranking the layers" not in steps
 
 
-def test_a_move_is_refused_on_a_few_samples_but_kept_only_on_all(out):
-    model, options = chain(6, {2}), MeasureOptions()
-    quantized(model, out, min_accuracy=0.1)
-    ruined, data = lift(load_graph(out)), options.read(samples(model, 128), load_graph(model))
-    sound = ruined.without(q for q in ruined.edges if ruined.layers(q)[0].name == "fc2")
-    exact = Simulator.exact(ruined)
-    evaluator = Evaluator(ReferenceOutputs(exact, ruined.graph, data, split(data), options))
-    judge = Judge(evaluator, Floor.of(0.99, None, evaluator), start=evaluator.score(sound))
-    assert judge.refusal(ruined) == "accuracy" and not evaluator.known_scores(ruined)
-    moved = sound.without(list(sound.edges)[:1])
-    assert judge.refusal(moved) is None and evaluator.known_scores(moved)
-
-
-def test_a_trial_runs_only_from_its_first_changed_layer(out, nodes_run):
-    model = chain(24)
-    quantized(model, out, 4)
-    plan = lift(load_graph(out))
-    batch, first, *_, last = {"x": samples(model)["x"][0]}, *plan.edges
-    simulator = Simulator(plan)
-    simulator.resume(batch, 0, 1)
-    whole = len(plan.graph.nodes)
-    for quantizers, most in ([last], whole / 4), ([last, first], whole), ([first], whole / 4):
-        simulator.become(trial := plan.without(quantizers))
-        nodes_run.clear()
-        found = simulator.resume(batch, 0, 1)
-        assert 0 < nodes_run["nodes"] <= most
-        np.testing.assert_equal(found, Simulator(trial).run(batch))
-
-
-def test_fp16_that_fails_on_one_sample_is_mended_though_its_first_check_missed_it(out):
+def test_fp16_that_fails_on_one_sample_is_fixed_before_anything_is_quantized(out):
     net = Net(np.float32, 17)
     x = net.input(1, 8, 32)
     centred = net.op("Sub", x, net.op("ReduceMean", x, axes=[2]))
     model = net.model(net.op("MatMul", centred, net.weight(32, 32), name="fc"))
     data = samples(model, 32)
     data["x"][split(MeasureOptions().read(data, load_graph(model))).search[-1]] += 12_000
-    result = trtregions.quantize(model, out, PREDICT, calib=data)
+    result = trtregions.quantize(model, out, PREDICT, precision="int8", calib=data)
     assert result.layers == {"int8": 1} and result.fp32_nodes
     rows = {"x": data["x"][:, 0]}
     assert cosine(outputs(onnx.load(out), rows), outputs(model, rows)) > 0.999
@@ -148,7 +108,7 @@ def test_the_fp16_model_is_built_during_calibration_and_fails_before_the_search(
     monkeypatch.setattr(builds.evidence, "build", slow_build)
     with pytest.raises(trtregions.BuildError) if fails else nullcontext():
         assert quantized(chain(4, {1}), out, 8, progress=progress).fp16.estimated_ms
-    assert ("trying each layer" in steps) == out.exists() == (not fails)
+    assert ("ranking the layers" in steps) == out.exists() == (not fails)
 
 
 def test_a_stopped_run_resumes_without_calibrating_again(out, tmp_path, monkeypatch):
@@ -194,11 +154,13 @@ def test_compensation_keeps_a_layer_that_the_nearest_codes_would_lose(out, monke
     data = {"x": np.tile(net.rng.uniform(-1, 1, (48, 64, 8)), 8).astype(np.float32)}
 
     def layers():
-        return trtregions.quantize(model, out, PREDICT, calib=data, min_accuracy=0.999).layers
+        return trtregions.quantize(
+            model, out, PREDICT, precision="int8", calib=data, min_accuracy=0.999
+        ).layers
 
     assert layers() == {"int8": 1}
     assert cosine(outputs(onnx.load(out), data), outputs(model, data)) > 0.9995
-    monkeypatch.setattr("trtregions.search.accuracy.compensate", lambda plan, *_: plan)
+    monkeypatch.setattr("trtregions.search.calibrated.compensate", lambda plan, *_: plan)
     assert layers() == {}
 
 
@@ -231,7 +193,7 @@ def test_the_bar_shows_the_step_the_best_model_and_the_time_left(out):
 
 def test_a_log_has_one_line_for_each_step(cli, save, out, tmp_path):
     np.savez(tmp_path / "d.npz", **samples(cnn(), 8))
-    flags = "--calib", tmp_path / "d.npz", "--backend", "predict"
+    flags = "--calib", tmp_path / "d.npz", "--backend", "predict", "--precision", "int8"
     lines = cli("quantize", save(cnn()), "-o", out, *flags).stderr.splitlines()
     assert len(lines) == len(set(lines)) and lines[1] == "running the float model..."
     assert lines[-1].startswith("running the test samples... (so far accuracy 0.99")

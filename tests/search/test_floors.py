@@ -1,6 +1,7 @@
 """What quantize and tune promise of accuracy, judged by onnxruntime's run of the written file."""
 
 import json
+from functools import partial
 
 import numpy as np
 import onnx
@@ -10,7 +11,7 @@ import trtregions
 from tests import tasks
 from tests.damaged import mlp
 from tests.graphs import Net
-from tests.runtime import outputs, samples
+from tests.runtime import cosine, outputs, samples
 from trtregions import AccuracyError, BuildOptions, InputError
 from trtregions.data.samples import Samples
 from trtregions.data.split import split
@@ -34,11 +35,13 @@ def rare_pixels(model):
 
 def test_quantize_keeps_a_rare_class_unless_told_not_to(out):
     model, data = tasks.segmenter(), tasks.segmenter_data()
-    result = trtregions.quantize(model, out, PREDICT, calib=data)
+    result = trtregions.quantize(model, out, PREDICT, precision="int8", calib=data)
     assert rare_pixels(onnx.load(out)) == rare_pixels(model) == 48
     assert "faint" in result.float_nodes and "body" not in result.float_nodes
     assert (result.task.agreement, result.min_agreement) == (1, 0.8)
-    result = trtregions.quantize(model, out, PREDICT, calib=data, min_agreement=0, min_accuracy=0.9)
+    result = trtregions.quantize(
+        model, out, PREDICT, precision="int8", calib=data, min_agreement=0, min_accuracy=0.9
+    )
     assert rare_pixels(onnx.load(out)) == 0 == result.task.agreement
 
 
@@ -74,7 +77,7 @@ def test_a_floor_that_means_nothing_is_refused(options, hint, out):
 @pytest.mark.parametrize("selection", ["TopK", "NonMaxSuppression"])
 def test_detections_in_another_order_keep_their_layers_in_8_bits(selection, out):
     model, data = tasks.selecting_detector(selection), tasks.detector_data()
-    result = trtregions.quantize(model, out, PREDICT, calib=data)
+    result = trtregions.quantize(model, out, PREDICT, precision="int8", calib=data)
     assert {"a", "b"}.isdisjoint(result.float_nodes) and result.task.agreement == 1
     cells = [
         [(y[0, :, :2] / 40).round().tolist() for y in outputs(m, data)]
@@ -106,7 +109,11 @@ def test_no_test_sample_reaches_the_search(command, out):
         return 1 - np.mean((a - b) ** 2) / a.var()
 
     def written():
-        run = getattr(trtregions, command)
+        run = (
+            partial(trtregions.quantize, precision="int8")
+            if command == "quantize"
+            else trtregions.tune
+        )
         result = run(model, out, PREDICT, calib=data, metric=metric, min_accuracy=0.9997)
         return out.read_bytes(), result.accuracy
 
@@ -131,7 +138,7 @@ def test_the_search_keeps_a_margin_above_the_floor(out):
 
     def quantized(floor):
         return trtregions.quantize(
-            model, out, PREDICT, calib=data, metric=metric, min_accuracy=floor
+            model, out, PREDICT, calib=data, metric=metric, min_accuracy=floor, precision="int8"
         )
 
     assert quantized(0).float_nodes == []
@@ -149,18 +156,48 @@ def shifted_tests(factor, count=None):
     return model, data
 
 
-def test_a_floor_that_the_test_samples_clearly_miss_writes_nothing(out):
+@pytest.mark.parametrize("precision", ["auto", "int8"])
+def test_a_floor_that_the_test_samples_miss_leads_to_a_more_accurate_plan(out, precision):
     model, data = shifted_tests(5)
-    with pytest.raises(AccuracyError, match="but not on the 8 test samples"):
-        trtregions.quantize(model, out, PREDICT, calib=data)
+    orin = BuildOptions(backend="predict", gpu="orin-agx")
+    result = trtregions.quantize(model, out, orin, calib=data, precision=precision)
+    tests = {"x": data["x"][held_out(model, data), 0]}
+    assert cosine(outputs(onnx.load(out), tests), outputs(model, tests)) > 0.99
+    assert result.accuracy > 0.99 and "refused a faster model" in result.warnings[-1]
+    # These samples chose the result, so only the first plan's bound is known to hold.
+    assert result.accuracy_low < 0.99
+
+
+def test_one_raw_sample_is_named_and_the_result_meets_the_floor_on_it(out):
+    model, data = shifted_tests(255, 1)
+    result = trtregions.quantize(model, out, PREDICT, calib=data, precision="int8")
+    assert result.accuracy > 0.99 and not result.layers
+    assert f"Sample {held_out(model, data)[0]} is far out of line" in result.warnings[0]
+
+
+def test_a_floor_that_no_plan_meets_on_the_test_samples_writes_nothing(out):
+    model = mlp(None)
+    data = samples(model, 16) | {"number": np.arange(16)}
+    tests = held_out(model, data)
+
+    def metric(expected, actual, data):
+        return float(data["number"][0] not in tests)
+
+    with pytest.raises(AccuracyError, match="but not on the 4 test samples"):
+        trtregions.quantize(model, out, PREDICT, calib=data, metric=metric, min_accuracy=0.5)
     assert not list(out.parent.iterdir())
 
 
-def test_one_raw_sample_is_named_and_no_figure_hides_it(out):
-    model, data = shifted_tests(255, 1)
-    result = trtregions.quantize(model, out, PREDICT, calib=data)
-    assert result.accuracy_low < result.accuracy < 0.9 and "is missed" in result.warnings[0]
-    assert f"Sample {held_out(model, data)[0]} is far out of line" in result.warnings[1]
+@pytest.mark.parametrize("floor", [None, 0.99])
+def test_tune_gives_up_an_edit_that_only_the_test_samples_show_to_be_harmful(out, floor):
+    net = Net(np.float32)
+    x = net.relu(net.qconv(net.input(1, 32, 16, 16), scale=0.15))
+    model = net.model(net.conv(x, axis=0, name="open"))
+    data = samples(model, 32)
+    assert "add-pair" in [e.kind for e in trtregions.tune(model, out, PREDICT, calib=data).edits]
+    data["x"][held_out(model, data)] *= 4
+    result = trtregions.tune(model, out, PREDICT, calib=data, min_accuracy=floor)
+    assert result.edits == [] and result.accuracy >= result.closeness.least_accuracy > 0.98
 
 
 def test_an_overflow_in_a_test_sample_keeps_its_node_in_fp32(out):

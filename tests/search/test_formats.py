@@ -182,7 +182,7 @@ def test_auto_leaves_4_bits_untried_where_only_the_8_bit_layers_would_gain(out):
     model = net.model(x, net.matmul(net.op("Flatten", net.op("GlobalAveragePool", x)), 256, 64))
     options = {"min_accuracy": 0.99999, "progress": steps.append}
     result = quantized(model, out, "auto", on("orin-agx"), **options)
-    assert "no part is estimated to pay in INT4" in result.ship.reason
+    assert "INT4" not in result.ship.reason
     assert result.precision == "fp16" and steps.count("calibrating") == 1
 
 

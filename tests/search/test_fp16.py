@@ -85,7 +85,7 @@ def test_keep_means_fp32(out):
 def test_tune_converts_a_model_whose_fp32_attention_does_not_fuse(out):
     model, source = encoder(head=48), out.with_name("fp32.onnx")
     old = BuildOptions(release="8.6", backend="predict")
-    trtregions.quantize(model, source, old, calib=samples(model, 8))
+    trtregions.quantize(model, source, old, precision="int8", calib=samples(model, 8))
     unchecked = trtregions.tune(source, out, RTX)
     assert ("convert-to-fp16", "needs-calib") in [(e.kind, e.why) for e in unchecked.skipped]
 

@@ -27,7 +27,9 @@ def out(tmp_path):
 
 
 def quantized(model, out, build=None, **options):
-    return trtregions.quantize(model, out, build, **{"calib": samples(model, 8)} | options)
+    return trtregions.quantize(
+        model, out, build, **{"calib": samples(model, 8), "precision": "int8"} | options
+    )
 
 
 def likeness(out, model):
@@ -75,7 +77,8 @@ def test_the_report_compares_with_fp16(cli, save, out, tmp_path):
 
 def test_where_fp16_is_as_fast_that_comes_first(cli, save, out, tmp_path):
     np.savez(tmp_path / "d.npz", **samples(mlp(None), 4))
-    text = cli("quantize", save(mlp(None)), "-o", out, "--calib", tmp_path / "d.npz").stdout
+    flags = "--calib", tmp_path / "d.npz", "--precision", "int8"
+    text = cli("quantize", save(mlp(None)), "-o", out, *flags).stdout
     assert text.startswith("Warning: FP16")
 
 
@@ -180,17 +183,17 @@ def test_functions_and_subgraphs(model, out):
 def test_external_weights_stay_external_and_are_not_changed(save, out):
     path = save(cnn(), save_as_external_data=True, location="weights")
     before = (path.parent / "weights").read_bytes()
-    trtregions.quantize(path, out, calib=samples(cnn(), 4))
+    trtregions.quantize(path, out, precision="int8", calib=samples(cnn(), 4))
     assert out.stat().st_size < 200_000 and likeness(out, cnn()) > 0.999
     assert (path.parent / "weights").read_bytes() == before
     assert len(list(path.parent.iterdir())) == 4
 
 
 def test_a_stopped_run_resumes_without_its_builds_and_trials(out, monkeypatch):
-    from trtregions.accuracy import sensitivity
+    from trtregions.accuracy import evaluator
 
     def stop(step):
-        if "INT8" in step:
+        if "the INT8 model" in step:
             raise KeyboardInterrupt
 
     options = {"build": RTX, "min_accuracy": 0.99985}
@@ -198,7 +201,7 @@ def test_a_stopped_run_resumes_without_its_builds_and_trials(out, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         quantized(mlp(None), out, progress=stop, **options)
     assert not out.exists() and whole.float_nodes
-    monkeypatch.delattr(sensitivity, "losses")
+    monkeypatch.delattr(evaluator, "estimate_losses")
     quantized(mlp(None), out, **options)
     assert out.read_bytes() == out.with_name("whole.onnx").read_bytes()
 

@@ -80,7 +80,7 @@ def test_a_tensor_that_the_data_leaves_at_zero_gets_no_scale(out):
     x = net.relu(net.conv(net.input(1, 32, 16, 16)))
     dead = net.relu(net.op("Sub", net.conv(x), net.const(50)))
     model = net.model(net.conv(net.op("Add", net.conv(dead, name="after"), net.conv(x))))
-    result = trtregions.quantize(model, out, PREDICT, calib=samples(model, 8))
+    result = trtregions.quantize(model, out, PREDICT, precision="int8", calib=samples(model, 8))
     assert ("no-range", ("after",)) in [(g.cause, g.nodes) for g in result.float_layers]
 
 

@@ -24,7 +24,9 @@ def on(gpu="t4", **more):
 
 
 def quantized(model, out, build, **options):
-    return trtregions.quantize(model, out, build, **{"calib": samples(model, 8)} | options)
+    return trtregions.quantize(
+        model, out, build, **{"calib": samples(model, 8), "precision": "int8"} | options
+    )
 
 
 def flags(result):
@@ -82,7 +84,7 @@ def test_auto_tries_fp8_only_where_the_target_has_it(out):
 def test_int8_says_plainly_when_fp16_is_faster(out):
     result = quantized(cnn(), out, on("dgx-spark"))
     assert result.precision == "int8"
-    assert result.warnings[0].startswith("FP16 is likely faster")
+    assert result.warnings[0].startswith("FP16 is estimated to be faster")
 
 
 @pytest.mark.parametrize(
@@ -111,14 +113,16 @@ def test_the_command_has_the_flags_of_the_release_and_the_estimate_uses_them(out
 def test_the_command_has_the_shapes(out):
     data = {"x": np.random.default_rng(0).normal(size=(8, 128, 40, 40))}
     ranged = on(shapes={"batch": 2}, min_shapes={"batch": 1}, max_shapes={"batch": 8})
-    assert flags(trtregions.quantize(wide("batch"), out, ranged, calib=data))[1:] == [
+    assert flags(trtregions.quantize(wide("batch"), out, ranged, precision="int8", calib=data))[
+        1:
+    ] == [
         "--minShapes=x:1x128x40x40",
         "--optShapes=x:2x128x40x40",
         "--maxShapes=x:8x128x40x40",
     ]
-    assert flags(trtregions.quantize(wide("batch"), out, on(), calib=data))[1:] == [
-        "--shapes=x:1x128x40x40"
-    ]
+    assert flags(trtregions.quantize(wide("batch"), out, on(), precision="int8", calib=data))[
+        1:
+    ] == ["--shapes=x:1x128x40x40"]
 
 
 def test_weak_typing_pins_what_overflows(out):

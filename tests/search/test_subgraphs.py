@@ -97,7 +97,7 @@ def test_an_estimate_counts_the_trips(op, build):
 @pytest.mark.parametrize("model", [branching(), looping(3, None)], ids=["if", "loop"])
 def test_quantize_counts_the_inner_layers_that_a_build_shows_in_8_bits(model, tmp_path):
     out = tmp_path / "q.onnx"
-    result = trtregions.quantize(model, out, RTX, calib=samples(model, 16))
+    result = trtregions.quantize(model, out, RTX, precision="int8", calib=samples(model, 16))
     gemms = [k.precision for k in trtregions.validate(out, RTX).kernels if k.kind == "gemm"]
     assert gemms == ["int8"] * result.after.low_precision_ops != [] == result.float_nodes
     assert cosine(run(out)[0], run(model)[0]) > 0.999
@@ -116,6 +116,8 @@ def test_a_branch_that_the_data_never_takes_stays_in_float(tmp_path):
         net.op("If", net.op("Greater", total, net.const(1e6, np.float32)), **branches)
     )
     for each, names in ((model, ("never",)), (branching(threshold=1e6), ("then",))):
-        (group,) = trtregions.quantize(each, out, RTX, calib=samples(each, 8)).float_layers
+        (group,) = trtregions.quantize(
+            each, out, RTX, precision="int8", calib=samples(each, 8)
+        ).float_layers
         assert (group.nodes, group.cause) == (names, "no-range") and "branch" in group.reason
         onnx.checker.check_model(out)

@@ -63,7 +63,9 @@ def test_weights_are_not_uploaded_for_each_sample(provider, tmp_path):
     counts, build = [], trtregions.BuildOptions(backend="predict")
     for count in (4, 16):
         provider.uploads.clear()
-        trtregions.quantize(cnn(), tmp_path / "o.onnx", build, calib=samples(cnn(), count))
+        trtregions.quantize(
+            cnn(), tmp_path / "o.onnx", build, precision="int8", calib=samples(cnn(), count)
+        )
         counts.append(len(provider.uploads))
     assert set(provider.uploads) == {("cuda", 0)} and counts[1] < 1.5 * counts[0]
 

@@ -1,15 +1,17 @@
 """Says why a pair costs accuracy, from its range and the values that it gets."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from trtregions.accuracy.sensitivity import Loss
+from trtregions.accuracy.evaluator import Evaluator
 from trtregions.data.samples import Samples
 from trtregions.findings.sites import Site
 from trtregions.graph import ops
 from trtregions.graph.model import Graph
 from trtregions.graph.walks import origin
+from trtregions.metrics.scores import Scores
 from trtregions.plan.float_model import Quantizer
 from trtregions.plan.plan import Plan
 from trtregions.qdq.pairs import format_of, reach_of
@@ -24,6 +26,26 @@ _UNLIKE, _MIN_CRUSHED = 16, 0.1
 _RECALIBRATE = "`trtregions tune --reference FLOAT --min-accuracy 0.99` does that."
 
 
+class Loss(NamedTuple):
+    """What one pair costs when nothing else is rounded."""
+
+    quantizer: Quantizer
+    loss: float  # of accuracy
+    task_loss: float  # its share of the IoU or F1 that the damaged groups have lost
+
+
+def pair_losses(
+    plan: Plan, evaluator: Evaluator, scores: Scores, damaged: Sequence[int]
+) -> list[Loss]:
+    """Return each pair's loss, the worst first. `scores` are those of `plan`."""
+    blocked = evaluator.reference.reach.blocked
+    quantizers = [each for each in plan.edges if not plan.touches(each, blocked)]
+    changes = [plan.only(plan.edges[each]) for each in quantizers]
+    accuracy, task = evaluator.losses(plan, changes, scores, damaged)
+    found = map(Loss, quantizers, accuracy.tolist(), task.tolist())
+    return sorted(found, key=lambda each: (-each.task_loss, -each.loss))
+
+
 def pair_sites(
     plan: Plan,
     samples: Samples,
@@ -32,11 +54,7 @@ def pair_sites(
 ) -> Iterator[Site]:
     """Find the pairs whose range is at fault, and those that gain no time. The worst come first."""
     graph, sites = plan.model.flat_source, plan.model.sites
-    single = [
-        (loss.quantizers[0], max(loss.distortion, loss.task_loss))
-        for loss in losses
-        if len(loss.quantizers) == 1
-    ]
+    single = [(each.quantizer, max(each.loss, each.task_loss)) for each in losses]
     serious = [(each, loss) for each, loss in single if loss >= _SERIOUS][:_MOST_EXAMINED]
     axes = {
         each.tensor: _channel_axis(graph, sites[each.site])

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from trtregions.accuracy import faults, sensitivity
+import numpy as np
+
+from trtregions.accuracy import faults
 from trtregions.accuracy.reference import ReferenceOutputs
-from trtregions.accuracy.screening import Stakes, screened_losses
+from trtregions.accuracy.sensitivity import Losses, estimate_losses
 from trtregions.errors import InputError
+from trtregions.metrics.floor import Floor
 from trtregions.metrics.scores import MetricValues, Scores
-from trtregions.plan.float_model import Quantizer
 from trtregions.plan.plan import Plan
 from trtregions.simulate.ranges import Distribution, measure_distributions
 from trtregions.simulate.simulator import Simulator
@@ -35,44 +37,37 @@ class Evaluator:
         self._scores: dict[str, Scores] = {}  # by the plan's fingerprint
         self._latest: Simulator | None = None  # whose rounded weights the next plan may share
 
-    def score(
-        self, plan: Plan, batches: Sequence[int] | None = None, is_trial: bool = False
-    ) -> Scores:
-        """Score a plan on the batches that a search may see, or on at least these of them.
-
-        No batch runs twice for one plan. With a metric, all run at once. A trial is one of many
-        plans that are much alike, so it runs from the checkpoints of those before it.
-        """
-        key, is_whole = plan.fingerprint(), batches is None or self.reference.metric
-        known = self._scores.get(key)
-        wanted = set(self.split.search if is_whole else batches or ())
-        missing = sorted(wanted - set(known.batches.tolist() if known else ()))
+    def score(self, plan: Plan) -> Scores:
+        """Score a plan on the batches that a search may see. No plan runs twice."""
 
         def measure() -> Scores:
-            return self.reference.score(self.simulator(plan), missing, resumes=is_trial)
+            return self.reference.score(self.simulator(plan), self.split.search)
 
-        if missing and self.reference.metric:  # It may have changed since an earlier run.
-            self._scores[key] = measure()
-        elif missing:
-            new = Scores.from_json(self.remembered(plan, missing, lambda: measure().to_json()))
-            self._scores[key] = Scores.joined([known, new]).in_order() if known else new
+        if (key := plan.fingerprint()) not in self._scores:
+            if self.reference.metric:  # It may have changed since an earlier run.
+                self._scores[key] = measure()
+            else:
+                stored = self.remembered(plan, "scores", lambda: measure().to_json())
+                self._scores[key] = Scores.from_json(stored)
         return self._scores[key]
-
-    def known_scores(self, plan: Plan) -> Scores | None:
-        """Return a plan's scores, if it has run on all of those batches."""
-        known = self._scores.get(plan.fingerprint())
-        return known if known and self._is_complete(known) else None
-
-    def complete_scores(self) -> list[Scores]:
-        """Return the scores of every plan that has run on all of those batches."""
-        return list(filter(self._is_complete, self._scores.values()))
 
     def test(self, plan: Plan) -> Scores:
         """Score a plan for the report: on the test batches, or on the only one that there is."""
         self._latest = None
         return self.reference.score(Simulator(plan), self.split.test or self.split.search)
 
-    def metric_of_reference(self) -> MetricValues | None:
+    def floor(self, accuracy: float | None, agreement: float | None) -> Floor:
+        """Return the floor, or raise an InputError if it is on a task that the model lacks."""
+        if agreement and not self.reference.measure.task:
+            raise InputError(
+                "--min-agreement needs a task, and the outputs are judged as plain values. Name "
+                "one with --task, or use --min-accuracy alone."
+            )
+        scales, search, _ = self.split
+        fresh = frozenset(search) - set(scales) if set(search) & set(scales) else frozenset()
+        return Floor(accuracy, agreement, self._metric_of_reference(), fresh)
+
+    def _metric_of_reference(self) -> MetricValues | None:
         """Return what the reference itself gets from the user's metric, if that is defined."""
         reference, batches = self.reference, self.split.search
         if not reference.metric:
@@ -82,9 +77,9 @@ class Evaluator:
         except InputError:  # PSNR, for one, is infinite there.
             return None
 
-    def score_if_finite(self, plan: Plan, batches: Sequence[int] | None = None) -> Scores | None:
+    def score_if_finite(self, plan: Plan) -> Scores | None:
         try:
-            return self.score(plan, batches)
+            return self.score(plan)
         except faults.NotFiniteError:
             return None
 
@@ -119,26 +114,25 @@ class Evaluator:
         return measure_distributions(self.exact(plan), self.samples, self.split.scales, axes)
 
     def losses(
-        self,
-        plan: Plan,
-        groups: Sequence[Sequence[Quantizer]],
-        scores: Scores,
-        watched: Sequence[int] = (),
-        stakes: Stakes | None = None,
-    ) -> list[sensitivity.Loss]:
-        """Estimate what each group of quantizers loses alone. `scores` are those of `plan`."""
-        batches = sensitivity.telling_batches(scores, watched)
+        self, plan: Plan, changes: Sequence[Plan], scores: Scores, watched: Sequence[int] = ()
+    ) -> Losses:
+        """Estimate the loss of each of `changes`, which each round a part of what `plan` does.
+
+        `scores` are those of `plan`, and `watched` the groups of its task whose loss matters.
+        """
 
         def measure() -> list[Any]:
-            exact, is_twin = self.exact(plan), self._is_twin(plan)
-            experiment = sensitivity.Experiment(plan, exact, self.reference, watched, is_twin)
-            found = screened_losses(experiment, groups, batches, stakes)
-            return [loss[1:] for loss in found]
+            self._latest = None  # The changes bring their own rounded weights.
+            found = estimate_losses(plan, changes, self.reference, scores, watched)
+            return [each.tolist() for each in found]
 
-        edges = [[plan.edges[quantizer] for quantizer in group] for group in groups]
-        question = batches, edges, watched, stakes
-        values = measure() if self.reference.metric else self.remembered(plan, question, measure)
-        return [sensitivity.Loss(group, *own) for group, own in zip(groups, values, strict=True)]
+        rounded = [
+            ([(edge, q.group.format.name) for edge, q in each.quantizers.items()], each.float_types)
+            for each in changes
+        ]
+        question = "losses", rounded, watched
+        stored = measure() if self.reference.metric else self.remembered(plan, question, measure)
+        return Losses(*map(np.array, stored))
 
     def remembered(self, plan: Plan, question: object, measure: Callable[[], Any]) -> Any:
         """Return what `measure` gives, which is JSON, or what it gave an earlier run."""
@@ -146,9 +140,6 @@ class Evaluator:
             return measure()
         key = plan.fingerprint(), self.samples.digest, self.reference.digest, question
         return self._store.remembered(repr(key), measure)
-
-    def _is_complete(self, scores: Scores) -> bool:
-        return set(scores.batches.tolist()) == set(self.split.search)
 
     def _is_twin(self, plan: Plan) -> bool:
         """Tell whether a plan's model is the one that stood in for the reference."""

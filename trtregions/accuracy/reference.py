@@ -43,7 +43,7 @@ class ReferenceOutputs:
         twin: Callable[[Batch], Batch] | None = None,
     ) -> None:
         self.samples, self.split, self.metric = samples, split, options.user_metric
-        self._task, self._spool = options.task, Spool()
+        self.task, self._spool = options.task, Spool()
         self._places = {index: place for place, index in enumerate(split.all)}
         graph = reference.plan.graph
         inputs = _matched("input", list(graph.inputs), list(model.inputs), graph.label)
@@ -86,7 +86,7 @@ class ReferenceOutputs:
     @functools.cached_property
     def digest(self) -> str:
         """A value that differs wherever a score against this reference would."""
-        return f"{self._spool.digest()} {self._task}"
+        return f"{self._spool.digest()} {self.task}"
 
     def expected(self, index: int) -> Batch:
         """Return the reference's outputs for one batch."""
@@ -97,18 +97,11 @@ class ReferenceOutputs:
         simulator: Simulator,
         batches: Sequence[int],
         watcher: Callable[[int], Watcher] | None = None,
-        resumes: bool = False,
     ) -> Scores:
-        """Run a model on these batches, and score it. `watcher` gives each batch's observer.
-
-        With `resumes` the simulator uses and keeps checkpoints, as the trials of a search do.
-        """
+        """Run a model on these batches, and score it. `watcher` gives each batch's observer."""
 
         def run(index: int) -> Batch:
-            if resumes:
-                found = simulator.resume(self.samples[index], index, len(self.split.search))
-            else:
-                found = simulator.run(self.samples[index], watcher and watcher(index))
+            found = simulator.run(self.samples[index], watcher and watcher(index))
             if any(is_broken(found[name], a) for name, a in self.expected(index).items()):
                 raise NotFiniteError(simulator, self.samples[index])
             return found

@@ -1,8 +1,13 @@
-"""Measures the loss that each quantizer causes, in a run where it alone rounds."""
+"""Estimates the loss that each of many changes to a model causes alone, in one pass.
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+A backward pass gives the gradient of a random direction in the outputs. A change's error at its own
+nodes, times that gradient, is its error along that direction. The square of this is Hutchinson's
+estimate of its squared error. The time is linear in the size of the model.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,147 +15,153 @@ from trtregions.accuracy.reference import ReferenceOutputs
 from trtregions.data.spool import Batch
 from trtregions.graph.constants import Array
 from trtregions.metrics.scores import Scores
-from trtregions.plan.float_model import Quantizer
+from trtregions.metrics.tasks.labels import LabelTask
 from trtregions.plan.plan import Plan
+from trtregions.simulate.backward import BackwardPass
+from trtregions.simulate.execution import Record
+from trtregions.simulate.parallel import parallel_map
 from trtregions.simulate.simulator import Simulator
+from trtregions.simulate.steps import Step
 
-Group = Sequence[Quantizer]
-# Runs for each batch of the data. A run starts halfway through the model, on average.
-_RUNS_PER_BATCH, _LEAST_RUNS, _MOST_RUNS = 10, 320, 1200
-_MOST_BATCHES = 16
-_DOMINANT_SHARE = 1 / 3
-_CLOSER_LOOKS = 4  # further batches for the worst groups
-_CLOSE_CALLS = 0.1  # the loss of IoU or F1 that any rounding may cause in a few samples
-MOST_GROUPS = 640  # beyond this, time would grow with the square of the model
+_Probe = Callable[[int, Batch, np.random.Generator], Batch]  # from a batch's index and outputs
+# Of the samples. A backward pass takes four forward ones, and 8 leave an error of about a half.
+_SHARE, _FEWEST, _MOST = 0.5, 8, 16
+_RUIN = 1e6  # stands for an error that is not finite
+_LEAST_WEIGHT = 0.01  # of an output that the user's metric seems not to read
 
 
-class Loss(NamedTuple):
-    """What some quantizers cost when nothing else is rounded."""
+class Losses(NamedTuple):
+    """What each change costs when nothing else is rounded."""
 
-    quantizers: Group
-    loss: float  # by the user's metric where there is one
-    distortion: float  # by the built-in measure
-    task_loss: float = 0.0  # of IoU or F1 in the watched groups, where that is no mere close call
+    accuracy: Array  # on the scale of the user's metric, where there is one
+    task: Array  # its share of what the watched groups of the task have lost
 
 
-def telling_batches(scores: Scores, watched: Sequence[int] = ()) -> list[int]:
-    """Order batches so that every beginning is a fair choice, but with the worst second.
+def estimate_losses(
+    plan: Plan,
+    changes: Sequence[Plan],
+    reference: ReferenceOutputs,
+    scores: Scores,
+    watched: Sequence[int],
+) -> Losses:
+    """Estimate the loss of each of `changes`, which each round a part of what `plan` does.
 
-    It comes first if it has much of all the loss. Ahead of it comes the batch that is worst for
-    the `watched` groups of the task.
+    `scores` are those of `plan`, and `watched` the groups of its task whose loss matters.
     """
-    by_accuracy = scores.batches[np.argsort(scores.by_part.min(1), kind="stable")]
-    ranked = list(dict.fromkeys(by_accuracy.tolist()))
-    golden = (0.5 + np.arange(4 * _MOST_BATCHES) * 0.618034) % 1
-    picks = [ranked[int(share * len(ranked))] for share in golden]
-    damaged = [int(scores.batches[scores.task.errors(watched).argmax()])] if scores.task else []
-    by_sample = 1 - scores.by_part.min(1)
-    is_dominant = by_sample.max() > _DOMINANT_SHARE * by_sample.sum()
-    first = [*(damaged if watched else ()), *(ranked[:1] if is_dominant else ())]
-    return list(dict.fromkeys([*first, picks[0], ranked[0], *picks[1:]]))[:_MOST_BATCHES]
+    measure, samples = reference.measure, reference.samples
+    if not changes:
+        return Losses(np.zeros(0), np.zeros(0))
+    batches = sample_batches(scores.batches, 1 - scores.by_part.min(1))
+    weights = _weights_by_metric(plan, reference, list(batches))
+    experiment = _Experiment(plan, changes, reference)
+
+    def of_measure(index: int, outputs: Batch, rng: np.random.Generator) -> Batch:
+        found = measure.probe(samples[index], outputs, rng)
+        return {name: g * np.float32(weights.get(name, 1) ** 0.5) for name, g in found.items()}
+
+    squares = experiment.mean_squares(batches, of_measure)
+    # An error adds to the spread that concordance measures it against.
+    accuracy = squares if weights else squares / (1 + squares)
+    if not watched or not scores.task:
+        return Losses(accuracy, np.zeros_like(accuracy))
+    # The measure may not notice a small class or a few objects, so they get a pass of their own.
+    task, rounded = measure.task, Simulator(plan)
+
+    def of_task(index: int, outputs: Batch, rng: np.random.Generator) -> Batch:
+        if isinstance(task, LabelTask):
+            return task.probe(outputs, rounded.run(samples[index]), watched, rng)
+        return measure.probe(samples[index], outputs, rng, objects_only=True)
+
+    damaged = sample_batches(scores.batches, scores.task.errors(watched))
+    blame = experiment.mean_squares(damaged, of_task)
+    return Losses(accuracy, scores.task.loss(watched) * (blame / (blame.sum() or 1)))
 
 
-class Experiment(NamedTuple):
-    """The plan whose quantizers are tried alone, and what judges them."""
+def sample_batches(batches: Array, losses: Array) -> dict[int, float]:
+    """Return the batches to measure on, each with its weight in the mean over all samples.
 
-    plan: Plan
-    exact: Simulator  # of that plan, with nothing rounded
-    reference: ReferenceOutputs
-    watched: Sequence[int]  # the groups of the task whose loss counts
-    is_twin: bool = False  # whether the reference's outputs are those of `exact`
-
-
-def losses(
-    experiment: Experiment,
-    groups: Sequence[Group],
-    batches: Sequence[int],
-    runs: int,
-    urgency: Callable[[Array], Array] | None = None,
-) -> list[Loss]:
-    """Return each group's loss, from about so many runs.
-
-    All groups run on the first few `batches`, and ever fewer on more: those that harm the task,
-    and then the worst, or the most urgent by a function of all losses.
+    `batches` and `losses` have an entry for each sample. Half of the draws go by the loss, so that
+    a rare fault is not missed.
     """
-    plan, watched = experiment.plan, experiment.watched
-    shared, plans = max(runs // max(len(groups), 1) - 1, 1), list(map(plan.only, groups))
-    found: list[list[_Trial]] = [[] for _ in groups]
-    chosen = list(range(len(groups)))
-    for turn, index in enumerate(batches[: shared + _CLOSER_LOOKS] if groups else ()):
-        if turn >= shared:
-            loss, distortion, harm = np.array([_loss((), own, watched)[1:] for own in found]).T
-            if urgency:
-                loss = urgency(np.maximum(loss, distortion)) / list(map(len, found))
-            count = min(math.ceil(len(chosen) / 2), runs // 4)
-            chosen = np.lexsort([-distortion, -loss, -harm])[:count].tolist()
-        for place, trial in _trials(experiment, [plans[i] for i in chosen], index):
-            found[chosen[place]].append(trial)
-    return [_loss(group, trials, watched) for group, trials in zip(groups, found, strict=True)]
+    indices, owners = np.unique(batches, return_inverse=True)
+    lost = np.bincount(owners, np.maximum(losses, 1e-12))
+    chances = (lost / lost.sum() + 1 / len(indices)) / 2
+    samples = min(max(_SHARE * len(batches), _FEWEST), _MOST)
+    draws = max(int(samples * len(indices) / len(batches)), 2)
+    if draws >= len(indices):
+        return dict.fromkeys(indices.tolist(), 1 / len(batches))
+    drawn = np.searchsorted(np.cumsum(chances), (np.arange(draws) + 0.5) / draws)
+    weights = np.bincount(drawn, minlength=len(indices)) / (draws * chances * len(batches))
+    return {int(indices[i]): float(weights[i]) for i in np.flatnonzero(weights)}
 
 
-def ranked_losses(
-    plan: Plan, reference: ReferenceOutputs, batches: Sequence[int], watched: Sequence[int]
-) -> list[Loss]:
-    """Return each quantizer's loss, the worst first.
+class _Experiment:
+    """A model with nothing rounded, and the steps that each change would give its nodes."""
 
-    In a very large model, neighbours that cost little stay in one group.
+    def __init__(self, plan: Plan, changes: Iterable[Plan], reference: ReferenceOutputs) -> None:
+        self._exact, self._samples = Simulator.exact(plan), reference.samples
+        steps = list(map(self._exact.changed_steps, changes))
+        self._count, self._steps = len(steps), defaultdict[str, list[tuple[int, Step]]](list)
+        for index, own in enumerate(steps):
+            for step in own:
+                self._steps[step.node.key].append((index, step))
+
+    def mean_squares(self, batches: Mapping[int, float], probe: _Probe) -> Array:
+        """Return each change's squared error along the probe, as a weighted sum over batches."""
+        found = parallel_map(lambda index: batches[index] * self._squares(index, probe), batches)
+        total = np.nan_to_num(sum(found, np.zeros((2, self._count))), nan=_RUIN, posinf=_RUIN)
+        return np.asarray(total.max(0))
+
+    def _squares(self, index: int, probe: _Probe) -> Array:
+        """Return one batch's squared errors, and what they would be if no two values' were alike.
+
+        The second is a floor under the first. It is steadier, and it does not miss an error that
+        is too large for a gradient to describe, such as a tensor of zeros ahead of a norm.
+        """
+        batch, rng = self._samples[index], np.random.default_rng(index)
+        rows = self._samples.rows(batch)
+        along, scattered = np.zeros((self._count, rows)), np.zeros(self._count)
+
+        def visit(record: Record, gradients: Sequence[Any]) -> None:
+            for change, step in self._steps.get(record.step.node.key, ()):
+                results = step.compute(record.operands(step))
+                for g, old, new in zip(gradients, record.results, results, strict=False):
+                    if g is not None and old.shape == new.shape:
+                        effects = _effects(g, old, new).reshape(1 if g.size % rows else rows, -1)
+                        along[change, : len(effects)] += effects.sum(1)
+                        scattered[change] += np.einsum("ij,ij", effects, effects)
+
+        run = BackwardPass(self._exact, batch, rng)
+        run.run(probe(index, run.outputs, rng), visit)
+        return np.array([np.square(along).sum(1), scattered])
+
+
+def _effects(gradient: Array, exact: Array, rounded: Array) -> Array:
+    """Return what each value's error adds along the probe. A masked value's adds nothing."""
+    effects = np.asarray(np.subtract(rounded, exact, dtype=np.float32))
+    effects *= gradient
+    return effects if np.isfinite(effects.sum()) else np.where(gradient == 0, 0, effects)
+
+
+def _weights_by_metric(
+    plan: Plan, reference: ReferenceOutputs, batches: Sequence[int]
+) -> dict[str, float]:
+    """Return how much of the user's metric each output loses, for each unit of the measure.
+
+    The result is empty without a metric that judges single batches, or where that loses nothing.
     """
-    graph = plan.graph
-    quantizers = sorted(
-        (each for each in plan.edges if not plan.touches(each, reference.reach.blocked)),
-        # A weight's edge may stand at the top of the file, far from its layer.
-        key=lambda each: min((graph.rank[node.id] for node in plan.readers(each)), default=0),
-    )
-    size = -(-len(quantizers) // MOST_GROUPS) or 1
-    groups = [quantizers[i : i + size] for i in range(0, len(quantizers), size)]
-    runs = min(max(_RUNS_PER_BATCH * len(reference.samples), _LEAST_RUNS), _MOST_RUNS)
-    experiment = Experiment(plan, Simulator.exact(plan), reference, watched)
-    found = sorted(losses(experiment, groups, batches, runs), key=_worst_first)
-    if size > 1:
-        count = max(MOST_GROUPS // 4 // size, 1)
-        singles = [[each] for loss in found[:count] for each in loss.quantizers]
-        found[:count] = losses(experiment, singles, batches, runs)
-    return sorted(found, key=_worst_first)
-
-
-class _Trial(NamedTuple):
-    """One group's run on one batch."""
-
-    scores: Scores
-    metric_loss: float | None
-
-
-def _trials(experiment: Experiment, plans: list[Plan], index: int) -> Iterator[tuple[int, _Trial]]:
-    """Yield each plan's place and its trial on one batch."""
-    _, exact, reference, watched, is_twin = experiment
-    batch = reference.samples[index]
-    base = reference.expected(index) if is_twin else exact.run(batch)
-    expected = {name: base[name] for name in reference.measure.outputs}
-    start = _metric(reference, index, base)
-    for place, output in exact.run_variants(batch, plans):
-        if any(np.isnan(array).any() or np.isposinf(array).any() for array in output.values()):
-            output = {name: np.zeros_like(array) for name, array in base.items()}
-        scores = reference.measure.compare(index, batch, expected, output, bool(watched))
-        own = _metric(reference, index, output)
-        yield place, _Trial(scores, None if start is None or own is None else start - own)
-
-
-def _metric(reference: ReferenceOutputs, index: int, outputs: Batch) -> float | None:
-    """Return the user's metric, if there is one that can judge a single batch."""
-    metric = reference.metric
-    return (
-        metric.of_batch(reference.case(index, outputs)) if metric and not metric.sees_all else None
-    )
-
-
-def _loss(group: Group, trials: list[_Trial], watched: Sequence[int]) -> Loss:
-    scores = Scores.joined([trial.scores for trial in trials])
-    distortion = 1 - float(scores.by_part.mean(0).min())
-    own = [trial.metric_loss for trial in trials if trial.metric_loss is not None]
-    task_loss = scores.task.loss(watched) if scores.task else 0.0
-    loss = float(np.mean(own)) if own else distortion
-    return Loss(group, loss, distortion, task_loss if task_loss > _CLOSE_CALLS else 0.0)
-
-
-def _worst_first(loss: Loss) -> tuple[float, float, float]:
-    return -loss.task_loss, -loss.loss, -loss.distortion
+    metric, measure = reference.metric, reference.measure
+    if not metric or metric.sees_all:
+        return {}
+    simulator, lost = Simulator(plan), {name: np.zeros(2) for name in measure.outputs}
+    runs = parallel_map(lambda index: simulator.run(reference.samples[index]), batches)
+    for index, actual in zip(batches, runs, strict=True):
+        case = reference.case(index, actual)
+        by_part = measure.compare(index, case.data, case.expected, actual).by_part.mean(0)
+        for name, total in lost.items():
+            healed = case._replace(actual=actual | {name: case.expected[name]})
+            own = by_part[[part.output == name for part in measure.parts]]
+            total += metric.change(case, healed), (1 - own).sum()
+    weights = {name: max(a, 0) / max(b, 1e-12) for name, (a, b) in lost.items()}
+    least = _LEAST_WEIGHT * max(weights.values())
+    return {name: max(weight, least) for name, weight in weights.items()} if least else {}

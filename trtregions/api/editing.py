@@ -11,14 +11,14 @@ from trtregions.engine.workspace import workspace
 from trtregions.files.inputs import PathLike
 from trtregions.graph.load import ModelLike
 from trtregions.metrics.metric import Metric
-from trtregions.qdq.formats import INT8
+from trtregions.qdq.formats import AUTO
 from trtregions.results.quantization import quantization_result
 from trtregions.results.tuning import tuning_result
 from trtregions.results.types import Quantization, Tuning
-from trtregions.search.from_float import quantize_model
-from trtregions.search.from_quantized import tune_model
+from trtregions.search.quantize import quantize_model
 from trtregions.search.request import Request
 from trtregions.search.settings import Settings
+from trtregions.search.tune import tune_model
 
 
 @workspace()
@@ -29,7 +29,7 @@ def quantize(
     *,
     calib: Data | None = None,
     calib_cache: PathLike | None = None,
-    precision: str = INT8.name,
+    precision: str = AUTO,
     min_accuracy: float | None = None,
     metric: Metric | None = None,
     keep: Sequence[str] = (),
@@ -45,7 +45,7 @@ def quantize(
 ) -> Quantization:
     """Quantize a float model for the TensorRT that `build` describes, and confirm it by a build.
 
-    `precision="auto"` writes whichever format is fastest, FP16 included.
+    By default it writes the fastest format that is accurate enough, which may be FP16.
     With `calib`, the result is held to `min_accuracy` (0.99 by default), and its task's figure to
     `min_agreement`. Both are reported from samples that steered nothing.
     Progress is stored beside `output` until the run ends, so the same call resumes.
@@ -61,7 +61,7 @@ def quantize(
         measure=MeasureOptions(task, metric, metric_on, ort_libraries, device),
         progress=progress or silent,
     )
-    settings = Settings(precision, calib_cache, save_calib_cache, block_size)
+    settings = Settings.of(precision, calib_cache, save_calib_cache, block_size)
     return quantization_result(quantize_model(model, request, settings), request.output)
 
 

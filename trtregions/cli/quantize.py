@@ -7,7 +7,7 @@ import click
 import trtregions
 from trtregions.cli import flags, output
 from trtregions.cli.progress import shown_progress
-from trtregions.qdq.formats import INT8, PRECISIONS
+from trtregions.qdq.formats import AUTO, PRECISIONS
 
 
 @click.command("quantize")
@@ -21,7 +21,7 @@ from trtregions.qdq.formats import INT8, PRECISIONS
 @click.option(
     "--precision",
     type=click.Choice(PRECISIONS),
-    default=INT8.name,
+    default=AUTO,
     show_default=True,
     help="auto writes the fastest that meets the floor, which may be FP16.",
 )

@@ -10,6 +10,7 @@ from trtregions.engine.layers import ONLY_MOVES, Layer, LayerTensor
 from trtregions.graph import dtypes, ops
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
+from trtregions.match.attribution import Attribution
 
 _KIND_BY_WORD = {
     "plugin": "plugin", "pool": "pooling", "pointwise": "pointwise", "elementwise": "pointwise",
@@ -70,6 +71,14 @@ def node_macs(graph: Graph, node: Node) -> int | None:
         shape = graph.shape(node.input(0)) or (None,)
         size, depth = graph.size(node.output), shape[:1] if node.attrs.get("transA") else shape[-1:]
     return None if size is None or None in depth else size * math.prod(filter(None, depth))
+
+
+def low_precision_share(engine: Attribution) -> float:
+    """Return the share of multiply-adds in the layers whose weights, at least, are quantized."""
+    macs = {
+        n.key: node_macs(engine.graph, n) or 1 for n in engine.graph.working_nodes(ops.CONV_MATMUL)
+    }
+    return sum(macs[key] for key in engine.narrow_layers) / (sum(macs.values()) or 1)
 
 
 def _kind(layer: Layer, nodes: Sequence[Node]) -> str:

@@ -37,7 +37,8 @@ def target_for(options: BuildOptions, *graphs: Graph, will_have_qdq: bool = Fals
             f"Nothing is known about --sm {sm}. Choose from {', '.join(map(str, gpus.SMS))}."
         )
     # The release that really builds wins over the one to predict for.
-    target = Target(_compiler(options), sm, release_of(builder.version), gpu)
+    is_assumed = not (gpu or options.sm or builder.sm)
+    target = Target(_compiler(options), sm, release_of(builder.version), gpu, is_assumed=is_assumed)
     if target.compiler == "rtx" and options.release:
         raise InputError(
             "--release is for classic TensorRT. Leave it out, or add --deploy tensorrt."

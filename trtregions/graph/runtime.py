@@ -18,7 +18,7 @@ from trtregions.graph.constants import Array
 from trtregions.graph.model import Graph
 from trtregions.graph.node import Node
 from trtregions.graph.numpy_operators import numpy_function
-from trtregions.graph.single_node import Operand, cast_model, node_as_model
+from trtregions.graph.single_node import Operand, cast_model, node_as_model, operator_model
 
 _libraries: ContextVar[tuple[str, ...]] = ContextVar("libraries", default=())
 _uses_cuda = ContextVar("uses_cuda", default=False)
@@ -71,6 +71,13 @@ def converted(values: Array, dtype: np.dtype[Any]) -> Array:
         return values.astype(dtype, copy=False)
     session = _session(cast_model(values.dtype, dtype), ())
     return np.asarray(session.run(None, {"x": values})[0])
+
+
+def run_operator(op: str, operands: Sequence[Array], **attributes: Any) -> Array:
+    """Run a standard operator in FP32. NumPy lacks some, and starts threads for others."""
+    session = _session(operator_model(op, len(operands), **attributes), ())
+    feeds = {f"x{i}": np.ascontiguousarray(a, np.float32) for i, a in enumerate(operands)}
+    return np.asarray(session.run(None, feeds)[0])
 
 
 def is_plugin(graph: Graph, node: Node) -> bool:

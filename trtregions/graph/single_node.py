@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -65,6 +65,17 @@ def cast_model(given: np.dtype[np.generic], wanted: np.dtype[np.generic]) -> byt
     node = helper.make_node("Cast", ["x"], ["y"], to=helper.np_dtype_to_tensor_dtype(wanted))
     x, y = (_declared(name, Operand(t, 0), False) for name, t in (("x", given), ("y", wanted)))
     graph, opsets = helper.make_graph([node], "n", [x], [y]), [helper.make_opsetid("", 19)]
+    return ModelProto(ir_version=_IR_VERSION, graph=graph, opset_import=opsets).SerializeToString()
+
+
+@functools.cache
+def operator_model(op: str, count: int, **attributes: Any) -> bytes:
+    """Return a model that runs one operator on so many FP32 inputs: x0, x1 and so on."""
+    *inputs, y = (
+        helper.make_tensor_value_info(f"x{i}", TensorProto.FLOAT, None) for i in range(count + 1)
+    )
+    node = helper.make_node(op, [x.name for x in inputs], [y.name], **attributes)
+    graph, opsets = helper.make_graph([node], "n", inputs, [y]), [helper.make_opsetid("", 19)]
     return ModelProto(ir_version=_IR_VERSION, graph=graph, opset_import=opsets).SerializeToString()
 
 

@@ -21,6 +21,7 @@ from trtregions.metrics.tasks.tally import Tally
 
 Runs = Callable[[], Iterator[tuple[Batch, Batch]]]  # each batch, with the float model's outputs
 _MOST_EXAMPLES, _MOST_EXAMPLE_BYTES = 64, 1 << 21
+_TINY = 1e-20
 
 
 class Measure:
@@ -43,21 +44,51 @@ class Measure:
         ]
         self._least_spreads = self._spreads(runs)
 
-    def compare(
-        self, index: int, batch: Batch, expected: Batch, actual: Batch, with_task: bool = True
-    ) -> Scores:
+    def compare(self, index: int, batch: Batch, expected: Batch, actual: Batch) -> Scores:
         """Score each sample of the batch at `index`."""
         self._require_alike(expected, actual)
         actual = {name: actual[name] for name in expected}
         sides = zip(self._by_sample(batch, expected), self._by_sample(batch, actual), strict=True)
-        scores = Scores.joined([self._sample(index, *pair, with_task) for pair in sides])
+        scores = Scores.joined([self._sample(index, *pair) for pair in sides])
         shared = self._shared(batch, expected)
         scores.labels[1:, [part.output in shared for part in self.parts]] = REPEATED
         if self.task and scores.task and shared.issuperset(self.task.outputs):
             scores.task.counts[1:] = 0
         return scores
 
-    def _sample(self, index: int, expected: Batch, actual: Batch, with_task: bool) -> Scores:
+    def probe(
+        self, batch: Batch, outputs: Batch, rng: np.random.Generator, objects_only: bool = False
+    ) -> Batch:
+        """Return a random direction in the outputs, as a gradient.
+
+        The square of a small error along it is, on average, what the parts lose by that error,
+        summed over the batch's samples. With `objects_only`, a detector's other rows have none.
+        """
+        found = {name: np.zeros(outputs[name].shape, np.float32) for name in self.outputs}
+        numbered = {
+            name: np.arange(a.size, dtype=float).reshape(a.shape) for name, a in found.items()
+        }
+        sides = (
+            self._by_sample(batch, {n: side[n] for n in found}) for side in (outputs, numbered)
+        )
+        for sample, places in zip(*sides, strict=True):
+            if isinstance(self.task, DetectionTask) and (objects_only or self._has_object_set):
+                rows, table = self.task.objects(sample).rows, self.task.layout.table
+                sample, places = table.take(sample, rows), table.take(places, rows)
+            for part, least in zip(self.parts, self._least_spreads, strict=True):
+                values, own = self._values(part, sample), part.of(places[part.output]).ravel()
+                is_measured = values.size and values.dtype.kind == "f"
+                spread = max(2 * float(values.var()), least) if is_measured else 1.0
+                size = np.float32(max(spread * values.size, _TINY) ** -0.5)
+                found[part.output].flat[own.astype(int)] = np.where(
+                    rng.random(own.size) < 0.5, size, -size
+                )
+        for name, reader in self._classes.items():
+            if reader.ignores_offset:
+                found[name] -= found[name].mean(reader.axis, keepdims=True)
+        return found
+
+    def _sample(self, index: int, expected: Batch, actual: Batch) -> Scores:
         a, b = self._paired(expected, actual)
         by_part, labels, top1 = [], [], {}
         for part, spread in zip(self.parts, self._least_spreads, strict=True):
@@ -69,11 +100,16 @@ class Measure:
                 is_same = reader.labels(a[name]) == reader.labels(b[name])
                 top1[name] = np.array([is_same.mean() if is_same.size else 1.0])
         tally = None
-        if self.task and with_task:
+        if self.task:
             is_whole = isinstance(self.task, DetectionTask)
             sides = (expected, actual) if is_whole else _padded(expected, actual)
             tally = Tally(self.task.kind, self.task.tally(*sides)[None].astype(np.float64))
         return Scores(np.array([index]), np.array([by_part]), np.array([labels]), top1, tally)
+
+    @property
+    def _has_object_set(self) -> bool:
+        task = self.task
+        return isinstance(task, DetectionTask) and task.layout.table in self._meaning.sets
 
     def _paired(self, expected: Batch, actual: Batch) -> tuple[Batch, Batch]:
         """Put each value opposite the one that it is to be compared with."""
@@ -95,7 +131,7 @@ class Measure:
                 np.subtract(
                     array, array.sum(reader.axis, keepdims=True) / count, array, where=finite
                 )
-        return array if part.channels is None else array.take(part.channels, part.axis)
+        return part.of(array)
 
     def _by_sample(self, batch: Batch, outputs: Batch) -> list[Batch]:
         """Split outputs into samples, without the positions that are padding."""

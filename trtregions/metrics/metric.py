@@ -47,6 +47,13 @@ class UserMetric:
         """Return the metric of one batch."""
         return self._call([_copy(side) for side in case[:3]])
 
+    def change(self, before: Case, after: Case) -> float:
+        """Return how much the metric of a batch rises. It is 0 where that is not defined."""
+        try:
+            return self.of_batch(after) - self.of_batch(before)
+        except InputError:  # PSNR, for one, is infinite for equal outputs.
+            return 0.0
+
     def of_all(self, cases: Sequence[Case]) -> MetricValues:
         """Return values whose mean is the metric of all batches, and whose spread is its error.
 

@@ -27,6 +27,10 @@ class Part(NamedTuple):
     channels: Array | None = None  # None for the whole output
     is_confidence: bool = False  # the scores of found objects, which are all much alike
 
+    def of(self, array: Array) -> Array:
+        """Return these channels of the output's values."""
+        return array if self.channels is None else array.take(self.channels, self.axis)
+
     @property
     def label(self) -> str | None:
         if self.channels is None:

@@ -88,13 +88,6 @@ class Scores(NamedTuple):
         own = np.isin(self.batches, list(batches))
         return Scores(self.batches[own], self.by_part[own], self.labels[own], {})
 
-    def in_order(self) -> "Scores":
-        """Return these scores by batch, whichever pieces they were joined from."""
-        order = np.argsort(self.batches, kind="stable")
-        top1 = {name: shares[order] for name, shares in self.top1.items()}
-        task = self.task and Tally(self.task.kind, self.task.counts[order])
-        return Scores(self.batches[order], self.by_part[order], self.labels[order], top1, task)
-
     def to_json(self) -> list[Any]:
         """Return what `from_json` reads. A metric's values are never stored."""
         top1 = {name: shares.tolist() for name, shares in self.top1.items()}

@@ -95,10 +95,15 @@ class Plan:
     def without(self, quantizers: Iterable[Quantizer]) -> Plan:
         return self.assign({edge: None for each in quantizers for edge in self.edges[each]})
 
-    def only(self, quantizers: Iterable[Quantizer]) -> Plan:
-        """Return the plan with these quantizers alone, and so with no bias corrected."""
-        kept = {edge: each for each in quantizers for edge in self.edges[each]}
-        return replace(self, quantizers=kept, bias_corrections={})
+    def only(self, edges: Iterable[Edge]) -> Plan:
+        """Return the plan that rounds on these edges and nowhere else, not even to 16 bits.
+
+        A layer that keeps both of its operands' quantizers keeps its corrected bias.
+        """
+        kept = {edge: self.quantizers[edge] for edge in edges if edge in self.quantizers}
+        whole = (key for key, _ in kept if Edge(key, 0) in kept and Edge(key, 1) in kept)
+        corrections = {key: own for key in whole if (own := self.bias_corrections.get(key))}
+        return replace(self, quantizers=kept, bias_corrections=corrections, float_types={})
 
     def regroup(self, groups: Mapping[Quantizer, ScaleGroup]) -> Plan:
         """Return the plan with these quantizers in other scale groups."""

@@ -1,6 +1,5 @@
 """Assembles the data that the HTML page of `tune` or `quantize` shows."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -100,13 +99,19 @@ def _pairs(edit: KeptEdit) -> dict[str, list[list[str]]]:
 
 def _trade(result: Tuning | Quantization) -> Page | None:
     """Return the plot of accuracy against time. Estimates are left out where there are timings."""
-    points = [p for p in result._picture.points if p.accuracy is None or math.isfinite(p.accuracy)]
-    is_measured = any(point.measured_ms for point in points)
-    rows = [
-        [point.label, ms, point.accuracy, point.is_built]
-        for point in points
-        if (ms := point.measured_ms if is_measured else point.estimated_ms)
+    marks = result._picture.marks
+    is_measured = any(mark.measured_ms for mark in marks)
+    built = [[m.label, m.measured_ms if is_measured else m.estimated_ms, m.accuracy] for m in marks]
+    others = [
+        [f"{p.precision.upper()} for {p.low_precision_share:.0%}", p.estimated_ms, p.accuracy]
+        for p in result.frontier
+        if p.low_precision_share and not p.chosen and not is_measured
     ]
-    if result.accuracy is None or not rows:
+    if result.accuracy is None or not built[-1][1]:
         return None
-    return {"points": rows, "measured": is_measured, "floor": result._picture.floor}
+    return {
+        "built": [row for row in built if row[1]],
+        "others": others,
+        "measured": is_measured,
+        "floor": result._picture.floor,
+    }

@@ -12,6 +12,7 @@ from trtregions.text.phrases import count, listing, rounded_down
 if TYPE_CHECKING:
     from trtregions.accuracy.records import OutputAccuracy, TaskAgreement
     from trtregions.cost.records import Signals
+    from trtregions.search.records import FrontierPoint
     from trtregions.verify.records import EngineCheck
 
 _UNTIMED = "nothing was timed; only edits that clearly improve the engine were kept"
@@ -62,7 +63,15 @@ def answer(result: Tuning | Quantization) -> list[tuple[str, str]]:
     found += [("Time", time)] if time else []
     if isinstance(result, Quantization) and result._was_chosen:
         found.append(("Choice" if time else "Time", result.ship.reason))
-    return [*found, ("Build", result.ship.command)]
+    found.append(("Build", result.ship.command))
+    if (share := chosen(result).low_precision_share) or result._next_faster:
+        found.append(("Share", f"{share:.0%} of the multiply-adds are in low precision."))
+    return found + [("Faster", text) for text in [result._next_faster] if text]
+
+
+def chosen(result: Tuning | Quantization) -> FrontierPoint:
+    """Return the result's own point of the frontier."""
+    return next(point for point in result.frontier if point.chosen)
 
 
 def background(result: Tuning | Quantization) -> list[tuple[str, str]]:

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trtregions.accuracy import faults
-from trtregions.accuracy.diagnosis import pair_sites
+from trtregions.accuracy.diagnosis import Loss, pair_losses, pair_sites
 from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.float_reference import reference_for
 from trtregions.accuracy.options import MeasureOptions
 from trtregions.accuracy.overflow import OverflowScout
 from trtregions.accuracy.records import Sensitivity
 from trtregions.accuracy.reference import ReferenceOutputs
-from trtregions.accuracy.sensitivity import Loss, ranked_losses, telling_batches
 from trtregions.cost.gains import Gains
 from trtregions.data.outliers import outlier_warnings
 from trtregions.data.samples import Samples
@@ -70,7 +69,7 @@ def accuracy_report(
         )
     say("trying each pair")
     watched = scores.task.damaged_groups if scores.task and not scores.metric else []
-    losses = ranked_losses(plan, outputs, telling_batches(scores, watched), watched)
+    losses = pair_losses(plan, Evaluator(outputs), scores, watched)
     engine = predicted(plan.model.flat_source, target)
     gains, task = Gains(engine), describe_task(outputs, scores)
     sites = [
@@ -168,11 +167,9 @@ def _opened(graph: Graph, data: Data, options: MeasureOptions) -> tuple[Samples,
 
 
 def _of_pairs(model: FloatModel, loss: Loss, gains: Gains, has_task: bool) -> Sensitivity:
-    sites = [model.sites[each.site] for each in loss.quantizers]
-    readers = (node.name for site in sites for node in site.readers(model.flat_source))
-    served = (node for site in sites for node in gains.serves(site))
-    qdq = tuple(node.name for site in sites for node in site.nodes)
-    names, task_loss = tuple(dict.fromkeys(readers)), loss.task_loss if has_task else None
+    site, task_loss = model.sites[loss.quantizer.site], loss.task_loss if has_task else None
+    names = tuple(dict.fromkeys(node.name for node in site.readers(model.flat_source)))
+    qdq, served = tuple(node.name for node in site.nodes), gains.serves(site)
     return Sensitivity(names, qdq, loss.loss, gains.saved_ms(served), task_loss)
 
 
@@ -181,14 +178,14 @@ def _of_layers(
 ) -> list[Sensitivity]:
     """Return each layer's loss, which is the sum of its operands' pairs."""
     found: dict[str, tuple[Node, list[Loss]]] = {}
-    for loss in (loss for loss in losses if len(loss.quantizers) == 1):
-        for layer in model.sites[loss.quantizers[0].site].layers(model.flat_source):
+    for loss in losses:
+        for layer in model.sites[loss.quantizer.site].layers(model.flat_source):
             found.setdefault(layer.name, (layer, []))[1].append(loss)
     layers = []
     for name, (layer, own) in found.items():
-        sites = [model.sites[loss.quantizers[0].site] for loss in own]
+        sites = [model.sites[loss.quantizer.site] for loss in own]
         qdq = tuple(node.name for site in sites for node in site.nodes)
         saved_ms = gains.saved_ms([layer] if layer in gains.serves(sites[0]) else [])
-        task_loss = max(loss.task_loss for loss in own) if has_task else None
+        task_loss = sum(loss.task_loss for loss in own) if has_task else None
         layers.append(Sensitivity((name,), qdq, sum(x.loss for x in own), saved_ms, task_loss))
     return sorted(layers, key=lambda layer: (-(layer.task_loss or 0), -layer.loss))

@@ -1,10 +1,12 @@
 """Says what to ship: the written model's time against FP16, and the command that builds it."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from trtregions.cost.difference import Difference
-from trtregions.search.session import Finished
+from trtregions.cost.totals import with_article
+from trtregions.search.session import Outcome
+from trtregions.targets.target import Target
 from trtregions.text.phrases import count
 
 _ADVICE = "--precision auto writes the faster one."
@@ -16,6 +18,15 @@ def time_sentence(found: Difference, name: str) -> str:
     for letter, label in (("A", name), ("B", "FP16")):
         reason = re.sub(rf"(?<![\w-]){letter}(?![\w-])", label, reason)
     return reason
+
+
+def choice_sentence(precision: str, fates: Mapping[str, str], target: Target) -> str:
+    """Say which format `auto` chose, and what became of each one that it tried."""
+    gpu = with_article(target.likely_gpu.name)
+    where = f"{gpu}, which is assumed until --gpu names yours" if target.is_assumed else gpu
+    told = "; ".join(f"{name.upper()} {fate}" for name, fate in fates.items())
+    lead = f"{precision.upper()} is the fastest that meets the floor on {where}"
+    return f"{lead}: {told or 'no layer can take fewer bits'}."
 
 
 def speed_warnings(formats: Collection[str], precision: str, found: Difference | None) -> list[str]:
@@ -39,13 +50,13 @@ def _against_fp16(found: Difference | None) -> list[str]:
     return ["FP16 may be as fast here. Time both, and consider --precision fp16."]
 
 
-def command_notes(finished: Finished) -> list[str]:
+def command_notes(outcome: Outcome) -> list[str]:
     """Return what a user has to know of the build command's flags."""
-    best, notes = finished.outcome.best, []
+    best, notes = outcome.draft.built, []
     target = best.engine.target
-    if finished.pinned:
+    if outcome.pinned:
         notes.append(
-            f"The command pins {count(len(finished.pinned), 'node')} to FP32, since --fp16 would "
+            f"The command pins {count(len(outcome.pinned), 'node')} to FP32, since --fp16 would "
             "narrow them. The estimates take them as FP16."
         )
     if target.allows_fp16 and not target.release:

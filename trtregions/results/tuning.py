@@ -8,21 +8,18 @@ from trtregions.cost.difference import difference
 from trtregions.engine.deployment import half_types
 from trtregions.graph import ops
 from trtregions.metrics.scores import Scores
+from trtregions.plan.forecast import forecast
 from trtregions.plan.half_precision import with_halves
 from trtregions.qdq.pairs import commonest_format
-from trtregions.results.descriptions import describe_deployment
-from trtregions.results.edits import with_pairs
-from trtregions.results.search_picture import SearchPicture
-from trtregions.results.shipping import command_notes, time_sentence
+from trtregions.results.editing import shared_keys
+from trtregions.results.frontier import Mark, SearchPicture, frontier_of
+from trtregions.results.shipping import time_sentence
 from trtregions.results.tasks import describe_task, task_warnings
-from trtregions.results.tested import describe_test
 from trtregions.results.types import Tuning
 from trtregions.search.builds import Built
-from trtregions.search.forecast import forecast
-from trtregions.search.from_quantized import Tuned
-from trtregions.search.history import Point
 from trtregions.search.judge import Judge, is_worse
 from trtregions.search.records import Closeness, Ship
+from trtregions.search.tune import Tuned
 from trtregions.text.phrases import listing
 
 _DAMAGED = 0.95
@@ -31,65 +28,46 @@ _UNCHECKED = "Accuracy was not checked. Give --calib, and --reference if you hav
 
 def tuning_result(tuned: Tuned, output: Path) -> Tuning:
     """Compare the model that a search ended with to the one that it was given."""
-    finished, test = tuned.finished, tuned.finished.test
-    first, best, scores, fp16, context, _ = finished.outcome
-    judge, history, source = context.judge, context.history, first.plan.model.source
-    before, after, notes = (
-        first.signals(),
-        best.signals(),
-        [*history.notes, *command_notes(finished)],
-    )
+    outcome, first, fp16, judge = tuned.outcome, tuned.first.built, tuned.fp16, tuned.judge
+    draft, context, test, best = outcome.draft, outcome.context, outcome.test, outcome.draft.built
+    before, after, notes = first.signals(), best.signals(), []
+    was_repaired = bool(tuned.first.edits)
     if not any(node.op in ops.QDQ for node in first.plan.model.flat_source.nodes):
         notes.append("The model has no Q/DQ to tune. `trtregions quantize` adds them.")
-    tested = describe_test(test, judge)
-    closeness, task_before, warnings, points = None, None, [_UNCHECKED], []
-    if judge and scores and test and (old := tuned.test_before):
+    closeness, task_before, warnings = None, None, [_UNCHECKED]
+    if judge and draft.scores and test and (old := tuned.test_before):
         reference, new = judge.evaluator.reference, test.scores
         closeness = _closeness(replace(judge, before=old, start=new), tuned)
         task_before = describe_task(reference, old, test.is_held_out)
-        warnings = [*tested.warnings, *_accuracy_warnings(judge, scores, old, new)]
-        warnings += task_warnings(tested.task) if not judge.floor and not new.metric else []
-        label = "Repaired" if tuned.was_repaired else "Before"
-        points = [
-            Point.of(label, first.engine, tuned.first_scores if tuned.was_repaired else old),
-            *history.points,
-        ]
-        points += [Point.of("FP16", fp16.engine, None)] if fp16 else []
-        points.append(Point.of("After", best.engine, new))
+        warnings = _accuracy_warnings(judge, old, new)
+        if not judge.floor and not new.metric:
+            warnings += task_warnings(describe_task(reference, new))
     if tuned.overruled:
         names = listing(list(dict.fromkeys(tuned.overruled)), 3)
         warnings.append(f"TensorRT cannot build {names} unrepaired, so --keep did not hold.")
     if before.low_precision_ops and not after.low_precision_ops:
         warnings.append("No Conv or MatMul is left in 8 bits.")
-    evidence = best.engine.engine.evidence
+    ship = Ship(*_against_fp16(best, fp16), outcome.command)
+    frontier = frontier_of(draft, ship.precision, context.points, context.floor)
+    marks = [
+        Mark.of("Repaired" if was_repaired else "Before", first.engine, tuned.first.scores),
+        *([Mark.of("FP16", fp16.engine, None)] if fp16 else []),
+        Mark.of("After", best.engine, draft.scores),
+    ]
     return Tuning(
-        model=source.label,
-        output=str(output),
-        evidence=replace(evidence, cached=False, notes=(*evidence.notes, *notes)),
-        timed=context.builds.options.time,
-        builds=context.builds.made,
-        edits=with_pairs(history.kept, first, best),
-        skipped=list(dict.fromkeys(history.skipped)),
-        before=None if tuned.was_repaired else before,
-        repaired=before if tuned.was_repaired else None,
-        after=after,
+        **shared_keys(outcome, output, first, frontier, warnings, notes),
+        model=first.plan.model.source.label,
+        before=None if was_repaired else before,
+        repaired=before if was_repaired else None,
         fp16=fp16.signals() if fp16 else None,
         fp16_verdict=ranking.judge(after, fp16.signals()).winner if fp16 else None,
         similarity=tuned.similarity,
         closeness=closeness,
-        deployment=describe_deployment(best.engine),
-        accuracy=tested.accuracy,
         reference=tuned.reference,
         task_before=task_before,
-        warnings=(*warnings, *history.warnings, *filter(None, [tested.too_few])),
-        accuracy_low=tested.low,
-        task=tested.task,
-        min_agreement=tested.min_agreement,
-        samples_needed=tested.samples_needed,
-        ship=Ship(*_against_fp16(best, fp16), finished.command),
-        _too_few=tested.too_few,
+        ship=ship,
         _picture=SearchPicture(
-            first.engine, best.engine, points, judge.least_accuracy if judge else None
+            first.engine, best.engine, marks, judge.least_accuracy if judge else None
         ),
     )
 
@@ -128,9 +106,8 @@ def _closeness(judge: Judge, tuned: Tuned) -> Closeness:
     )
 
 
-def _accuracy_warnings(judge: Judge, searched: Scores, before: Scores, final: Scores) -> list[str]:
-    """Explain a loss. `searched` is on the search's samples, and the others on the test samples."""
-    assert judge.before
+def _accuracy_warnings(judge: Judge, before: Scores, final: Scores) -> list[str]:
+    """Explain a loss on the test samples."""
     change = f"from {before.accuracy:.4f} to {final.accuracy:.4f}"
     if before.agreement is not None:
         change += f", and top-1 agreement from {before.agreement:.1%} to {final.agreement:.1%}"
@@ -143,12 +120,7 @@ def _accuracy_warnings(judge: Judge, searched: Scores, before: Scores, final: Sc
         ]
     if judge.min_accuracy is not None:
         return [f"Accuracy went {change}, as --min-accuracy {judge.min_accuracy:g} allows."]
-    if is_worse(searched, judge.before):
-        return [
-            f"The repairs that TensorRT needs cost accuracy that new scales did not win back: it "
-            f"went {change}. --min-accuracy returns layers to float until a floor is met."
-        ]
     return [
-        f"On the test samples accuracy went {change}, though it held on those that the search "
-        "used. Give more data before you ship."
+        f"The repairs that TensorRT needs cost accuracy that new scales did not recover: it went "
+        f"{change}. --min-accuracy returns layers to float until a floor is met."
     ]

@@ -23,7 +23,14 @@ from trtregions.match.records import Mismatch, NodeFate, OperatorCoverage, Score
 from trtregions.qdq.records import OperatorCount, Unit
 from trtregions.regions.records import RegionInfo
 from trtregions.results.json_form import Result, plain
-from trtregions.search.records import Closeness, Exemption, KeptEdit, Ship, SkippedEdit
+from trtregions.search.records import (
+    Closeness,
+    Exemption,
+    FrontierPoint,
+    KeptEdit,
+    Ship,
+    SkippedEdit,
+)
 from trtregions.verify.records import EngineCheck
 
 if TYPE_CHECKING:
@@ -31,7 +38,7 @@ if TYPE_CHECKING:
 
     from trtregions.match.attribution import Attribution
     from trtregions.regions.model import Region
-    from trtregions.results.search_picture import SearchPicture
+    from trtregions.results.frontier import SearchPicture
 
 
 def _frame(rows: Sequence[object]) -> pd.DataFrame:
@@ -196,6 +203,8 @@ class Tuning(Result):
     min_agreement: float | None
     samples_needed: int | None  # in all, where those given were too few to show a floor
     ship: Ship
+    frontier: Sequence[FrontierPoint]  # the fastest first
+    _next_faster: str | None = field(repr=False, compare=False)  # in words
     _too_few: str | None = field(repr=False, compare=False)  # the warning that says so
     _picture: SearchPicture = field(repr=False, compare=False)
 
@@ -234,6 +243,8 @@ class Quantization(Result):
     ship: Ship
     layers: Mapping[str, int]  # how many Conv and MatMul nodes have each format
     fallback_layers: Sequence[Exemption]  # that have 8 bits where 4 were asked for
+    frontier: Sequence[FrontierPoint]  # the fastest first
+    _next_faster: str | None = field(repr=False, compare=False)  # in words
     _was_chosen: bool = field(repr=False, compare=False)  # its precision, by `auto`
     _too_few: str | None = field(repr=False, compare=False)  # the warning that says so
     _picture: SearchPicture = field(repr=False, compare=False)

@@ -1,8 +1,10 @@
 """Builds a search's plans, against a budget, and replays those that the journal has."""
 
+import contextvars
 import functools
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -22,11 +24,11 @@ from trtregions.match.attribution import Attribution
 from trtregions.plan.lower import Lowered, lower
 from trtregions.plan.plan import Plan
 from trtregions.predict.deployed import as_deployed
-from trtregions.search.background import in_background
 from trtregions.search.journal import Journal
 from trtregions.search.tracker import Stage, Tracker
 from trtregions.targets.target import Target
 
+_Outcome = EngineInfo | BuildError
 _MOST_BYTES_BESIDE_A_BUILD = 1 << 27  # of the weights
 
 
@@ -92,12 +94,21 @@ class Builds:
             built = self._built(job)
             yield lambda: built
             return
-        with in_background(functools.partial(_compile, job)) as future:
+        with _in_background(functools.partial(_compile, job)) as future:
             self._pending = functools.cache(lambda: self._built(job, future))
             try:
                 yield self._pending
             finally:
                 self._pending = None
+
+    @contextmanager
+    def reserving(self, number: int) -> Iterator[None]:
+        """Keep so many builds back while the block runs."""
+        self.left -= number
+        try:
+            yield
+        finally:
+            self.left += number
 
     def wait(self) -> None:
         """Wait for a build that runs meanwhile, and raise its error if it failed."""
@@ -113,7 +124,7 @@ class Builds:
         target = typed_for(lowered.model, options, self.target)
         return _Job(step, lowered, lowered.model.fingerprint(), options, target, self.made == 1)
 
-    def _built(self, job: _Job, running: Future[EngineInfo | BuildError] | None = None) -> Built:
+    def _built(self, job: _Job, running: Future[_Outcome] | None = None) -> Built:
         """Return a job's engine: from the journal, its `running` compiler or a new one."""
         if (outcome := self._journal.recall(job.key)) is None:
             if running:
@@ -133,7 +144,7 @@ class Builds:
         return Built(job.lowered, engine, job.options)
 
 
-def _compile(job: _Job, progress: Progress) -> EngineInfo | BuildError:
+def _compile(job: _Job, progress: Progress) -> _Outcome:
     """Run the compiler. The first build has to succeed, and its failure is explained."""
     model = job.lowered.model
     try:
@@ -149,3 +160,19 @@ def _compile(job: _Job, progress: Progress) -> EngineInfo | BuildError:
                 f"{error}\nNo edit is blamed for that. Run it again to go on from here."
             ) from None
         return error
+
+
+@contextmanager
+def _in_background(work: Callable[[Progress], _Outcome]) -> Iterator[Future[_Outcome]]:
+    """Start `work` in a thread. Once the block has ended, its next report of progress stops it."""
+    has_ended = threading.Event()
+
+    def progress(_: str) -> None:
+        if has_ended.is_set():
+            raise CancelledError
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            yield pool.submit(contextvars.copy_context().run, work, progress)
+        finally:
+            has_ended.set()

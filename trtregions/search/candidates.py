@@ -1,6 +1,6 @@
 """Says which moves a search may try, and which of them the data allows it to keep."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from trtregions.calibrate.calibration import range_of
 from trtregions.findings.checks import fixes
@@ -8,6 +8,7 @@ from trtregions.plan.moves import Move, apply_moves
 from trtregions.plan.plan import Plan
 from trtregions.search.builds import Built
 from trtregions.search.context import Context
+from trtregions.search.judge import Judge
 from trtregions.search.records import SkippedEdit
 
 
@@ -17,11 +18,17 @@ class Candidates:
     `with_idle_pairs` also proposes to remove the pairs that no Conv or MatMul reads.
     """
 
-    def __init__(self, context: Context, with_idle_pairs: bool) -> None:
-        self._context, self._with_idle_pairs = context, with_idle_pairs
+    def __init__(
+        self,
+        context: Context,
+        judge: Judge | None,
+        with_idle_pairs: bool = False,
+        tried: Iterable[Hashable] = (),
+    ) -> None:
+        self._context, self._judge, self._with_idle_pairs = context, judge, with_idle_pairs
         self._ranges: dict[str, float | None] = {}  # of the tensors that new pairs quantize
         self._peaks: dict[str, float] = {}  # the ranges to try where clipping loses accuracy
-        self._tried: set[Hashable] = set()
+        self.tried = set(tried)  # the keys of the moves that are not proposed again
         self._made: set[tuple[str, tuple[str, ...]]] = set()
         self._wanted: set[Hashable] = set()
         self._skipped: dict[Hashable, SkippedEdit] = {}
@@ -53,7 +60,7 @@ class Candidates:
 
     def accurate(self, plan: Plan, moves: list[Move]) -> list[Move]:
         """Return the moves that the judge lets pass together. Halving finds them, with no build."""
-        if not (judge := self._context.judge):
+        if not (judge := self._judge):
             return moves
         accepted: list[Move] = []
         pending = [moves]
@@ -70,11 +77,11 @@ class Candidates:
         return accepted
 
     def was_tried(self, move: Move) -> bool:
-        return move.key in self._tried
+        return move.key in self.tried
 
     def drop(self, moves: Sequence[Move]) -> None:
         """Never propose these moves again, since they did not help."""
-        self._tried.update(move.key for move in moves)
+        self.tried.update(move.key for move in moves)
 
     def skip(self, move: Move, why: str) -> None:
         """Never propose this move again, and tell the user why."""
@@ -111,7 +118,7 @@ class Candidates:
     def _measure_ranges(self, plan: Plan, moves: Sequence[Move]) -> None:
         new = (each for move in moves for each in move.uncalibrated)
         missing = {each.tensor: each.group for each in new if each.tensor not in self._ranges}
-        if not missing or not (judge := self._context.judge):
+        if not missing or not (judge := self._judge):
             return
         self._context.say("calibrating")
         for tensor, seen in judge.evaluator.distributions(plan, dict.fromkeys(missing)).items():
@@ -128,6 +135,6 @@ class Candidates:
     def _why_not(self, built: Built, move: Move) -> str | None:
         if self._context.protects(built.lowered, move.affects):
             return "protected"
-        if move.uncalibrated and not self._context.judge:
+        if move.uncalibrated and not self._judge:
             return "needs-calib"
         return None if all(self._ranges[each.tensor] for each in move.uncalibrated) else "no-range"

@@ -1,20 +1,21 @@
 """Decides whether a move is kept: it has to be faster, and to keep the accuracy that is due."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.faults import NotFiniteError
 from trtregions.accuracy.reference import ReferenceOutputs
 from trtregions.cost import ranking
 from trtregions.graph.constants import Array
+from trtregions.metrics.floor import Floor
 from trtregions.metrics.scores import Scores
 from trtregions.plan.plan import Plan
-from trtregions.search.floor import Floor
+from trtregions.search.context import Context, Draft
+from trtregions.search.final_test import Objection
 from trtregions.search.records import Effect
-from trtregions.search.trials import Trials
 
 TOLERANCE = 0.001  # Any new pair rounds a little, so a smaller change counts as none.
 _SOUND = 0.99  # Accuracy that was won back is not spent on speed below this.
@@ -28,14 +29,33 @@ class Judge:
 
     evaluator: Evaluator
     floor: Floor | None
+    start: Scores  # of the plan that moves begin from
     before: Scores | None = None  # of the user's quantized model
     original: ReferenceOutputs | None = None  # that model's outputs
     min_similarity: float | None = None
-    start: Scores | None = None  # of the plan that moves for speed begin from
 
-    def starting_from(self, scores: Scores) -> "Judge":
+    @classmethod
+    def of(cls, draft: Draft, context: Context) -> "Judge | None":
+        """Return the judge of the moves from a draft, or None without data."""
+        evaluator, scores = context.evaluator, draft.scores
+        return cls(evaluator, context.floor, scores) if evaluator and scores else None
+
+    def starting_from(self, draft: Draft) -> "Judge":
         """Return the judge of further moves, once repairs and new scales have had their turn."""
-        return replace(self, start=scores)
+        return replace(self, start=draft.scores or self.start)
+
+    def on_test(self, limits: Sequence[Scores]) -> Objection:
+        """Return what the test samples hold against a result.
+
+        `limits` are their scores of the user's model, and of what its repairs left of it.
+        """
+
+        def objection(scores: Scores) -> str | None:
+            if self.min_accuracy is None and all(is_worse(scores, each) for each in limits):
+                return f"accuracy is {scores.accuracy:.4f}, against {limits[0].accuracy:.4f} before"
+            return self.floor.objection(scores) if self.floor else None
+
+        return objection
 
     @property
     def min_accuracy(self) -> float | None:
@@ -58,37 +78,27 @@ class Judge:
         """Return "similarity" or "accuracy" for a plan that loses too much of that."""
         if not self.is_similar(plan):
             return "similarity"
-        try:
-            is_fine = not self._is_hopeless(plan) and self._is_accurate(self.evaluator.score(plan))
-        except NotFiniteError:
-            is_fine = False
-        return None if is_fine else "accuracy"
-
-    def _is_hopeless(self, plan: Plan) -> bool:
-        """Tell whether a plan misses a floor that the start meets. A few batches may show that."""
-        assert self.start
-        if not self.floor or self.floor.gap(self.start) > 0:
-            return False
-        return Trials(self.evaluator, self.floor, self.start, may_pass_early=False).gap(plan) > 0
+        scores = self.evaluator.score_if_finite(plan)
+        return None if scores and self._is_accurate(scores) else "accuracy"
 
     def _is_accurate(self, scores: Scores) -> bool:
-        assert self.start
-        if floor := self.floor:
-            if floor.missed(scores) or floor.gap(scores) > max(floor.gap(self.start), 0):
+        if self.floor and self.floor.is_met(self.start):
+            if not self.floor.is_met(scores):
                 return False
-            if floor.accuracy is not None:
+            if self.floor.accuracy is not None:
                 return True
+        elif self.floor and (self.floor.missed(scores) and not self.floor.missed(self.start)):
+            return False
         keeps_parts = bool((scores.means >= self._limits()).all())
         return keeps_parts and not _loses_agreement(scores, self._baseline())
 
     def _baseline(self) -> Scores:
         """Return the scores to keep. Where repairs lost accuracy for good, it is what they left."""
-        assert self.before and self.start
-        return self.start if is_worse(self.start, self.before) else self.before
+        before = self.before or self.start
+        return self.start if is_worse(self.start, before) else before
 
     def _limits(self) -> Array:
-        assert self.before and self.start
-        limits = _lowest_allowed(self.before)
+        limits = _lowest_allowed(self.before or self.start)
         if self._baseline() is not self.before:
             limits = np.minimum(limits, self.start.means)
         if self.start.metric is None:

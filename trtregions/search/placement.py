@@ -1,28 +1,22 @@
-"""Chooses the layers of a float model that are worth quantizing, and says why others are not."""
+"""Chooses the layers of a float model that can be quantized, and says why others cannot."""
 
-from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Mapping
+from collections.abc import Container
 
-from trtregions.cost.gains import Gains
-from trtregions.cost.totals import Costs
-from trtregions.findings.lookups import converters, homes
+from trtregions.calibrate.cache import Cache
+from trtregions.engine.input_shapes import largest_shapes, shape_ranges
 from trtregions.graph import dtypes, ops
 from trtregions.graph.attention import Attention, attention_blocks
 from trtregions.graph.node import Node
 from trtregions.graph.walks import destinations
-from trtregions.match.attribution import Attribution
-from trtregions.plan.lower import outline
 from trtregions.plan.plan import Plan, Reason
-from trtregions.predict.deployed import predicted
 from trtregions.qdq.attention import fits_8_bits, is_shared
 from trtregions.qdq.formats import Format
-from trtregions.qdq.pairs import pair_before
 from trtregions.qdq.precision import lacks_a_kernel
+from trtregions.search.context import Context
 from trtregions.search.kernel_edges import KernelEdges
+from trtregions.simulate.reach import reach_of
 from trtregions.targets import facts
-from trtregions.targets.target import Target
 
-_SLIGHT_SHARE = 0.01  # of the multiply-adds
 _TEXTS = {
     "protected": "--keep protects them.",
     "no-kernel": "The target has no fast 8-bit kernel for them.",
@@ -32,71 +26,63 @@ _TEXTS = {
     "attention": "They are attention that no fused 8-bit kernel is known to take.",
     "no-weights": "They have no weights, and --precision int4 quantizes no activation of a MatMul.",
     "single-query": "They are attention for a single query, which 8 bits make no faster.",
-    "not-faster": "With the conversions around them, they are estimated to be no faster in 8 bits.",
 }
-REASONS = {cause: Reason(cause, text) for cause, text in _TEXTS.items()}
+_REASONS = {cause: Reason(cause, text) for cause, text in _TEXTS.items()}
 
 
-class Placement:
-    """Makes a float plan into one that is quantized for a target, and is yet to be calibrated."""
-
-    def __init__(
-        self,
-        plan: Plan,
-        largest_shapes: Mapping[str, tuple[int, ...]],
-        target: Target,
-        codes: Format,
-        protected: Container[str],
-        lacks_range: Callable[[str], str | None],
-    ) -> None:
-        """`lacks_range` gives the cause, if any, for which a tensor cannot be calibrated."""
-        self._graph, self._target, self._codes = plan.graph, target, codes.in_8_bits
-        self._weight_only = frozenset() if codes.covers_activations else ops.MATMUL
-        self._largest = plan.graph.with_input_shapes(largest_shapes)
-        self._protected, self._lacks_range = protected, lacks_range
-        self._edges = KernelEdges(
-            plan, target, self._codes, protected, lambda t: not lacks_range(t)
+def placed(plan: Plan, codes: Format, cache: Cache | None, context: Context) -> Plan:
+    """Return a float plan with the 8-bit pairs of a format, which are yet to be calibrated."""
+    found = _Placement(plan, codes, cache, context).plan()
+    tensors = [each.tensor for each in found.edges if plan.graph.is_activation(each.tensor)]
+    if cache and context.evaluator and (missing := sum(t not in cache.ranges for t in tensors)):
+        context.notes.append(
+            f"The cache lacks {missing} of {len(tensors)} ranges. The data gave them."
         )
-        self._layers = plan.graph.working_nodes(ops.CONV_MATMUL)
-        self._blocks = attention_blocks(plan.graph)
+    return found
+
+
+class _Placement:
+    def __init__(self, plan: Plan, codes: Format, cache: Cache | None, context: Context) -> None:
+        builds = context.builds
+        self._plan, self._graph, self._target = plan, plan.graph, builds.target
+        self._codes, self._protected = codes.in_8_bits, context.protected
+        self._weight_only = frozenset() if codes.covers_activations else ops.MATMUL
+        largest = largest_shapes(shape_ranges(plan.model.source, builds.options))
+        self._largest = plan.graph.with_input_shapes(largest)
+        self._cached, self._has_data = cache.ranges if cache else {}, bool(context.evaluator)
+        self._blocked = reach_of(plan.graph).blocked if context.evaluator else frozenset()
 
     def plan(self) -> Plan:
-        """Quantize every layer that can be, except the kinds that are estimated not to pay."""
-        found = ((layer.key, self._why_not(layer)) for layer in self._layers)
-        best = self._placed({key: REASONS[cause] for key, cause in found if cause})
-        if self._target.compiler == "rtx":
-            return best  # Only classic TensorRT's conversions can be predicted.
-        lowered = outline(best)
-        engine = predicted(lowered.graph, self._target)
-        for layers, share in _doubtful_layers(engine):
-            slow = dict.fromkeys(map(lowered.source_key, layers), REASONS["not-faster"])
-            trial = self._placed({**slow, **best.float_reasons})
-            if len(trial.float_reasons) < len(self._layers):
-                other = predicted(outline(trial).graph, self._target)
-                if _is_faster(other, engine, share):
-                    best, engine = trial, other
-        return best
-
-    def trimmed(self, plan: Plan) -> Plan:
-        """Take from a plan the pairs that served only the layers that it now leaves in float."""
-        wanted = self._placed(dict(plan.float_reasons))
-        orphans = {edge: None for edge in plan.quantizers if edge not in wanted.quantizers}
-        return plan.assign(orphans).explain(wanted.float_reasons) if orphans else plan
-
-    def _placed(self, causes: dict[str, Reason]) -> Plan:
         """Quantize the layers that have no cause to stay in float. Attention goes whole or not."""
-        for block in self._blocks:
+        every = self._graph.working_nodes(ops.CONV_MATMUL)
+        causes = {layer.key: _REASONS[cause] for layer in every if (cause := self._why_not(layer))}
+        for block in attention_blocks(self._graph):
             keys = block.scores.key, block.context.key
             own = next((causes[key] for key in keys if key in causes), None)
-            if cause := own or self._why_not_attention(block, causes):
-                causes |= dict.fromkeys(keys, cause)
-        layers = [layer for layer in self._layers if layer.key not in causes]
-        return self._edges.around(layers, self._weight_only).explain(causes)
+            if reason := own or self._why_not_attention(block, causes):
+                causes |= dict.fromkeys(keys, reason)
+        edges = KernelEdges(
+            self._plan,
+            self._target,
+            self._codes,
+            self._protected,
+            lambda t: not self._lacks_range(t),
+        )
+        layers = [layer for layer in every if layer.key not in causes]
+        return edges.around(layers, self._weight_only).explain(causes)
+
+    def _lacks_range(self, tensor: str) -> str | None:
+        """Return the cause, if any, for which a tensor cannot be calibrated."""
+        if tensor in self._cached:
+            return None
+        if tensor in self._graph.producers and self._graph.producers[tensor].key in self._blocked:
+            return "plugin"
+        return None if self._has_data else "no-range"
 
     def _why_not_attention(self, block: Attention, causes: Container[str]) -> Reason | None:
         if block.lengths(self._graph)[0] == 1:
-            return REASONS["single-query"]
-        return None if self._is_fused(block, causes) else REASONS["attention"]
+            return _REASONS["single-query"]
+        return None if self._is_fused(block, causes) else _REASONS["attention"]
 
     def _why_not(self, layer: Node) -> str | None:
         graph, operands = self._graph, layer.inputs[:2]
@@ -145,36 +131,3 @@ class Placement:
             and bool(readers)
             and all(r.op in ops.CONV_MATMUL and r.key not in causes for r in readers)
         )
-
-
-def _doubtful_layers(engine: Attribution) -> list[tuple[list[Node], float]]:
-    """Return the layers that gain less than their Q costs, by kind, with their share of work."""
-    graph, costs, gains = engine.graph, Costs.of(engine), Gains(engine)
-    kinds: dict[Hashable, list[Node]] = defaultdict(list)
-    for layer in filter(engine.is_low_precision, graph.working_nodes(ops.CONV_MATMUL)):
-        pairs = filter(None, (pair_before(graph, t) for t in graph.activations(layer)))
-        own = converters(engine, [pair.q for pair in pairs if pair.q])
-        if (gains.saved_ms([layer]) or 0) <= sum(map(costs.ms, own)):
-            is_vector = graph.size(layer.output) in (graph.shape(layer.output) or ())
-            kinds[layer.op, layer.attrs.get("group", 1) > 1, is_vector, bool(own)].append(layer)
-    total = sum(work.macs or 0 for work in costs.works) or 1
-    return [
-        (
-            own,
-            sum(costs.works[k.id].macs or 0 for k in homes(engine, own)) / total,
-        )
-        for own in kinds.values()
-    ]
-
-
-def _is_faster(a: Attribution, b: Attribution, share: float) -> bool:
-    """Tell whether `a` is estimated to be faster, where they differ in this share of the work.
-
-    A saved launch counts for little at a larger batch, so alone it decides only small layers.
-    """
-    costs = Costs.of(a)
-    first, second = costs.estimated_ms(), Costs.of(b).estimated_ms()
-    if first is None or second is None or first >= second:
-        return False
-    launches = costs.launch_ms * (len(a.kernels) - len(b.kernels))
-    return share < _SLIGHT_SHARE or first - launches < second

@@ -72,6 +72,17 @@ class Ship:
 
 
 @dataclass(frozen=True)
+class FrontierPoint:
+    """One plan in the trade of time against accuracy."""
+
+    precision: str
+    estimated_ms: float
+    low_precision_share: float  # of the multiply-adds
+    accuracy: float | None  # on the search's samples; None if it was never run
+    chosen: bool
+
+
+@dataclass(frozen=True)
 class Exemption:
     """Nodes that were left in a wider type, for one reason."""
 

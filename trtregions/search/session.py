@@ -1,13 +1,15 @@
 """Opens and closes one run of the search: its data, its stored state and its output."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.faults import Survey
 from trtregions.accuracy.float_reference import reference_for
+from trtregions.data.profile import with_data_shapes
 from trtregions.data.samples import Samples
 from trtregions.data.split import split
 from trtregions.engine.backends import compiler_identity
@@ -27,19 +29,13 @@ from trtregions.graph.save import (
     with_spilled_weights,
 )
 from trtregions.graph.spill import spilling_beside
-from trtregions.plan.half_precision import with_halves
-from trtregions.plan.lift import lift
 from trtregions.plan.plan import Plan
 from trtregions.search.builds import Builds
-from trtregions.search.context import Context
-from trtregions.search.final_test import FinalTest, final_test
-from trtregions.search.fp16 import nodes_to_pin
-from trtregions.search.history import SearchHistory
+from trtregions.search.context import Context, Draft
+from trtregions.search.final_test import FinalTest, Objection, first_to_pass
+from trtregions.search.halves import nodes_to_pin
 from trtregions.search.journal import Journal
-from trtregions.search.judge import Judge
-from trtregions.search.profile import with_data_shapes
 from trtregions.search.request import Request
-from trtregions.search.search import Outcome
 from trtregions.search.tracker import Stage, Tracker
 from trtregions.targets.target import Target
 from trtregions.text.phrases import listing
@@ -47,10 +43,11 @@ from trtregions.text.phrases import listing
 _LEAST_SPILLED_BYTES = 1 << 25
 
 
-class Finished(NamedTuple):
+class Outcome(NamedTuple):
     """A search whose result is written."""
 
-    outcome: Outcome
+    draft: Draft
+    context: Context
     test: FinalTest | None  # None without data
     command: str  # that builds the result
     pinned: list[str]  # the nodes that the command keeps in FP32
@@ -60,49 +57,56 @@ class Session:
     """Everything that a search of one model needs from the outside."""
 
     def __init__(self, request: Request, graph: Graph, target: Target) -> None:
-        self.request, self.graph, self.history = request, graph, SearchHistory()
+        self.request, self.graph, self._notes = request, graph, list[str]()
         self.say = Tracker(request.progress)
         self.samples = self._read_samples()
         self.options = self._with_data_shapes()
         self.journal = self._open_journal(target)
         self.builds = Builds(self.options, target, self.journal, self.say, request.max_builds)
 
-    def evaluator(
-        self, plan: Plan, reference: Graph | None, is_twin: bool = False
-    ) -> tuple[Evaluator | None, Plan]:
-        """Run the reference on the data. The plan gets its weights where it has only codes.
+    def measured(
+        self, plan: Plan, reference: Graph | None, least: float | None, is_twin: bool = False
+    ) -> tuple[Plan, Context]:
+        """Run the reference on the data, and return the context with a floor of `least`.
 
-        With `is_twin` the plan's model is the reference, only folded, so one pass serves both.
+        The plan gets the reference's weights where it has only codes. With `is_twin` its model is
+        the reference, only folded, so one pass serves both.
         """
-        if self.samples is None:
-            return None, plan
+        context, request = Context(self.builds, self.say, notes=self._notes), self.request
+        if (samples := self.samples) is None:
+            return plan, context
         self.say("running the float model", Stage.REFERENCE)
         self.say.expect(Stage.TEST)
-        samples, options = self.samples, self.request.measure
         survey = Survey(plan) if is_twin else None
         outputs, plan, notes = reference_for(
-            plan, reference, samples, split(samples), options, survey
+            plan, reference, samples, split(samples), request.measure, survey
         )
-        self.history.notes += notes
-        self.history.warnings += filter(None, [outputs.reach.warning])
-        return Evaluator(outputs, self.journal, survey), plan
+        context.notes.extend(notes)
+        context.warnings.extend(filter(None, [outputs.reach.warning]))
+        evaluator = Evaluator(outputs, self.journal, survey)
+        has_floor = least is not None or request.min_agreement
+        floor = evaluator.floor(least, request.min_agreement) if has_floor else None
+        return plan, replace(context, evaluator=evaluator, floor=floor)
 
-    def context(self, judge: Judge | None, protected: Iterable[str]) -> Context:
-        return Context(self.builds, judge, frozenset(protected), self.history, self.say)
+    def finish(
+        self,
+        drafts: Iterator[Draft],
+        context: Context,
+        objection: Objection | None = None,
+        is_fast: Callable[[Draft], bool] = lambda _: True,
+        is_narrowed: bool = False,
+    ) -> Outcome:
+        """Write the first draft that passes the test, and remove the stored state.
 
-    def finish(self, outcome: Outcome, is_narrowed: bool = False) -> Finished:
-        """Test and write a search's result, and remove the stored state.
-
-        With `is_narrowed` the model is FP32 and the builder will run it in FP16, so the test does.
+        The test is of the floor, unless an `objection` is given. `first_to_pass` has the others.
         """
-        best, context, test = outcome.best, outcome.context, None
-        if judge := context.judge:
-            self.say("running the test samples", Stage.TEST)
-            written = lift(best.lowered.model)
-            tested = with_halves(written, best.plan.fp32_reasons) if is_narrowed else written
-            test = final_test(tested, judge.evaluator, judge.floor)
-        model, output, notes = best.lowered.model, self.request.output, context.history.notes
-        pinned = nodes_to_pin(best, context)
+        objection = objection or (context.floor.objection if context.floor else None)
+        if objection:
+            draft, test = first_to_pass(drafts, context, objection, is_fast, is_narrowed)
+        else:
+            draft, test = next(drafts), None
+        best, output, notes = draft.built, self.request.output, context.notes
+        model, pinned = best.lowered.model, nodes_to_pin(best, context)
         command = build_command(output, model, best.options, best.engine.target, pinned)
         save_model(model, output, self.graph)
         self.journal.close()
@@ -113,7 +117,7 @@ class Session:
             )
         if self.options.backend == "predict":
             notes.append("No compiler has built the result. Check it with `trtregions validate`.")
-        return Finished(outcome, test, command, pinned)
+        return Outcome(draft, context, test, command, pinned)
 
     def _read_samples(self) -> Samples | None:
         request = self.request
@@ -133,7 +137,7 @@ class Session:
         graph, options = self.graph, self.request.options
         if self.samples is not None:
             options, notes = with_data_shapes(options, graph, self.samples)
-            self.history.notes += notes
+            self._notes += notes
         require_shapes(graph, shape_ranges(graph, options))
         return options
 

@@ -20,6 +20,14 @@ class Settings(NamedTuple):
     save_calib_cache: PathLike | None = None
     block_size: int | None = None
 
+    @classmethod
+    def of(
+        cls, precision: str, cache: PathLike | None, new_cache: PathLike | None, size: int | None
+    ) -> "Settings":
+        """Return the settings for the user's flags. Those of a calibration cache imply INT8."""
+        is_implied = precision == AUTO and (cache is not None or new_cache is not None)
+        return cls(INT8.name if is_implied else precision, cache, new_cache, size)
+
     @property
     def quantizes(self) -> bool:
         return self.precision not in (FP16, BF16)
@@ -29,7 +37,7 @@ class Settings(NamedTuple):
         precision, cache = self.precision, self.calib_cache
         if precision not in PRECISIONS:
             raise InputError(f"Unknown precision {precision}. Choose from {', '.join(PRECISIONS)}.")
-        if cache is not None and precision not in (INT8.name, AUTO):
+        if cache is not None and precision != INT8.name:
             raise InputError("A calibration cache holds ranges for INT8. Leave out --calib-cache.")
         if self.save_calib_cache is not None and request.calib is None:
             raise InputError("--save-calib-cache takes its ranges from data. Give --calib too.")
@@ -49,7 +57,7 @@ class Settings(NamedTuple):
         if (precision == AUTO or is_measured) and request.max_builds < 2:
             raise InputError(
                 "--precision auto and --latency need a build of the FP16 model too. "
-                "Raise --max-builds."
+                "Raise --max-builds, or name a --precision."
             )
         if request.measure.metric is not None and request.min_accuracy is None:
             raise InputError(
@@ -59,11 +67,15 @@ class Settings(NamedTuple):
     def formats(self, target: Target) -> list[Format]:
         """Return the formats to quantize to: the one that is asked for, or all of the target's."""
         if self.precision == AUTO:
-            offered = [INT8] if self.calib_cache else WRITABLE.values()
-            found = [codes for codes in offered if not lacking(codes.dtype, target)]
+            found = [codes for codes in WRITABLE.values() if self.offers(codes.dtype, target)]
+            if self.block_size and not any(codes.block_size for codes in found):
+                raise InputError(
+                    "--block-size is for INT4, which --precision auto tries only for a GPU that is "
+                    "known to have it. Name such a GPU with --gpu, or use --precision int4."
+                )
         else:
             found = [WRITABLE[self.precision]] if self.quantizes else []
-            if needs := lacking(found[0].dtype if found else self.precision, target):
+            if needs := _lacking(found[0].dtype if found else self.precision, target):
                 raise InputError(
                     f"{self.precision.upper()} needs {needs}. Name such a GPU with --gpu and such "
                     f"a --release, or use --precision {INT8.name if found else FP16}."
@@ -72,6 +84,10 @@ class Settings(NamedTuple):
             self.block_sizes(codes, target)
         return found
 
+    def offers(self, dtype: str, target: Target) -> bool:
+        """Tell whether `auto` may choose a type. For an unknown GPU, it has to run everywhere."""
+        return not _lacking(dtype, target) and (dtype == INT8.dtype or not target.is_assumed)
+
     def block_sizes(self, codes: Format, target: Target) -> list[int]:
         """Return a format's sizes of block. Under `auto`, one without a choice keeps its own."""
         is_meant = self.precision == codes.name or codes.dtype in facts.BLOCK_SIZES
@@ -79,7 +95,7 @@ class Settings(NamedTuple):
         return block_sizes(codes, asked, target) if codes.block_size else []
 
 
-def lacking(dtype: str, target: Target) -> str | None:
+def _lacking(dtype: str, target: Target) -> str | None:
     """Return what a type needs, in words, if the target does not have it."""
     sm, release = facts.FIRST_SM.get(dtype, 0), facts.FIRST_RELEASE.get(dtype, (0, 0))
     is_lacking = (target.sm or sm) < sm or (target.release or release) < release

@@ -2,16 +2,20 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from trtregions.cost.changes import changes_by_owner
+from trtregions.cost.ranking import Meter
 from trtregions.errors import BuildError
+from trtregions.graph import ops
+from trtregions.graph.walks import destinations, origin
 from trtregions.plan.moves import Move
 from trtregions.regions.patterns import Signatures
 from trtregions.search.builds import Built
 from trtregions.search.candidates import Candidates
-from trtregions.search.context import Context
-from trtregions.search.effects import effects, footprint
-from trtregions.search.judge import speed_verdict
+from trtregions.search.context import Context, Draft, credited
+from trtregions.search.judge import Judge, speed_verdict
 from trtregions.search.records import Effect, KeptEdit
 from trtregions.text.phrases import count
 
@@ -23,11 +27,46 @@ class _Trial(NamedTuple):
     verdict: str  # on the whole engine
 
 
-class SpeedSearch:
+def fixed_for_speed(
+    draft: Draft, judge: Judge | None, context: Context, with_idle_pairs: bool = False
+) -> Draft:
+    """Return a built draft with the moves that the findings propose and that builds confirm.
+
+    Where there is a floor, one build is left for a draft that the test samples may call for.
+    """
+    context.say.reached(draft.scores.accuracy if draft.scores else None, draft.built.signals())
+    if not draft.plan.quantizers:
+        return draft
+    candidates = Candidates(context, judge, with_idle_pairs, draft.tried)
+    search = _SpeedSearch(context, candidates)
+    with context.builds.reserving(bool(context.floor) and context.builds.left > 1):
+        best = search.run(draft.built)
+    scores = judge.evaluator.score(best.plan) if judge and search.edits else draft.scores
+    skipped = list(dict.fromkeys([*draft.skipped, *candidates.still_skipped()]))
+    return replace(
+        draft.then(best, scores, search.edits), skipped=skipped, tried=frozenset(candidates.tried)
+    )
+
+
+def effects(base: Built, trial: Built, moves: Sequence[Move]) -> list[Effect]:
+    """Split the difference between two builds among the moves that the second one holds."""
+    meters, found = (Meter(base.engine), Meter(trial.engine)), []
+    for parts in changes_by_owner(base.engine, trial.engine, [move.claims for move in moves]):
+        before, after = (meter.of(part) for meter, part in zip(meters, parts, strict=True))
+        if base.engine.engine.latency:
+            before, after = (replace(s, kernel_ms=s.kernel_ms or 0.0) for s in (before, after))
+        # A change that no source supports counts as none.
+        is_unknown = any(kernel.layer.is_unknown for part in parts for kernel in part)
+        found.append(Effect(before, before if is_unknown else after))
+    return found
+
+
+class _SpeedSearch:
     """The rounds of builds. It knows no kind of move: `candidates` proposes and vets them."""
 
     def __init__(self, context: Context, candidates: Candidates) -> None:
-        self._builds, self._history, self._candidates = context.builds, context.history, candidates
+        self._builds, self._candidates = context.builds, candidates
+        self.edits: list[KeptEdit] = []
         self._say, self._evaluator = context.say, context.evaluator
         self._teamed: set[Hashable] = set()
 
@@ -63,7 +102,7 @@ class SpeedSearch:
             turns[move] = seen[patterns[move]]
             seen[patterns[move]] += 1
         ranked = sorted(moves, key=lambda move: (move.long_shot, turns[move]))
-        batch = _disjoint(ranked, lambda move: footprint(base.engine, move))
+        batch = _disjoint(ranked, lambda move: _footprint(base, move))
         # The last build has to confirm what it tries, so it tries one move.
         if not (trial := self._try(base, batch if self._builds.left > 1 else batch[:1])):
             return base
@@ -102,17 +141,15 @@ class SpeedSearch:
         return base
 
     def _keep(self, base: Built, trial: _Trial, alone: dict[Move, Effect]) -> Built:
+        edits, accuracy = [], None
         for move, effect in zip(trial.moves, trial.effects, strict=True):
-            names = tuple(node.name for node in move.nodes)
-            own = alone.get(move, effect)
-            self._history.kept.append(
-                KeptEdit(move.kind, names, move.reason, own, _edges=move.edges)
-            )
+            names, own = tuple(node.name for node in move.nodes), alone.get(move, effect)
+            edits.append(KeptEdit(move.kind, names, move.reason, own, _edges=move.edges))
             self._candidates.keep(move)
-        accuracy = None
         if evaluator := self._evaluator:
             before, accuracy = (evaluator.score(each.plan).accuracy for each in (base, trial.built))
-            self._history.credit(len(trial.moves), accuracy - before)
+            edits = credited(edits, accuracy - before)
+        self.edits += edits
         self._say.reached(accuracy, trial.built.signals())
         return trial.built
 
@@ -132,8 +169,20 @@ class SpeedSearch:
                     batch = batch[: len(batch) // 2]
             else:
                 verdict = speed_verdict(Effect(base.signals(), built.signals()))
-                return _Trial(batch, built, effects(base.engine, built.engine, batch), verdict)
+                return _Trial(batch, built, effects(base, built, batch), verdict)
         return None
+
+
+def _footprint(base: Built, move: Move) -> set[int]:
+    """Return the kernels that a move can change. Moves that are tried together share none."""
+    graph, nodes = base.engine.graph, move.claims
+    for node in list(nodes):
+        if node.op in ops.QDQ or node in move.about:
+            writers = (origin(graph, t, ops.QDQ | ops.CAST) for t in graph.activations(node))
+            nodes += filter(None, writers)
+        if node.op in ops.DEQUANTIZE:
+            nodes += destinations(graph, node.output, ops.CAST)
+    return {home for node in nodes if (home := base.engine.homes[node.id]) is not None}
 
 
 def _claimed(move: Move) -> set[int]:

@@ -15,7 +15,7 @@ class Stage(Enum):
     HALVES = auto()
     CALIBRATION = auto()
     RANKING = auto()
-    FALLBACK = auto()
+    FRONTIER = auto()
     TEST = auto()
     BUILD = auto()
 
@@ -25,7 +25,7 @@ _PASSES = {
     Stage.HALVES: 0.5,
     Stage.CALIBRATION: 1.3,
     Stage.RANKING: 1.5,
-    Stage.FALLBACK: 1.7,
+    Stage.FRONTIER: 1.7,
     Stage.TEST: 0.4,
 }
 _LEAST_LEFT = 0.1  # of a stage that takes longer than expected
@@ -49,7 +49,7 @@ class Tracker:
             if stage and stage in self._ahead:
                 self._ahead.remove(stage)
             if stage is Stage.RANKING:
-                self.expect(Stage.FALLBACK)
+                self.expect(Stage.FRONTIER)
         self._text = step = SearchStep(text)
         step.status = self.status
         self._progress(step)

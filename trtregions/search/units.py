@@ -1,135 +1,111 @@
-"""Groups a plan's quantizers into the units that get more bits together, and ranks those."""
+"""Finds a plan's units: the smallest sets of layers that change their precision together."""
 
-import math
 from collections import defaultdict
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
 
-from trtregions.accuracy.evaluator import Evaluator
-from trtregions.accuracy.screening import Stakes
-from trtregions.cost.changes import changes
-from trtregions.cost.gains import Gains
-from trtregions.graph import dtypes, ops
+from trtregions.graph import ops
 from trtregions.graph.attention import attention_blocks
 from trtregions.graph.disjoint import DisjointSets
 from trtregions.graph.node import Node
 from trtregions.graph.walks import origin
-from trtregions.metrics.scores import Scores
-from trtregions.metrics.tasks.tally import USUAL_FLOORS
-from trtregions.plan.float_model import Edge, Quantizer
+from trtregions.plan.float_model import Edge
+from trtregions.plan.forecast import Forecast
 from trtregions.plan.plan import Plan
-from trtregions.search.floor import Floor
-from trtregions.search.forecast import Forecast
-
-_LEAST_MS = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """Quantizers that only pay together: of layers that share an input, or of attention."""
+    """Nodes that leave one width together: 4 bits for 8, 8 bits for float, or 16 for FP32."""
 
-    quantizers: list[Quantizer]
-    edges: list[Edge]
-    nodes: list[Node]
-    follows: Node | None  # the 8-bit attention that cannot do without its pair
-    loss: float = 0.0
-    task_cost: str | None = None  # in words, where it harms the task
-    saved_ms: float = 0.0
-
-    @property
-    def bits(self) -> int:
-        return min(dtypes.bits(each.group.format.dtype) for each in self.quantizers)
-
-    @property
-    def price(self) -> float:
-        """What it costs to give the unit up: the time that it saves, and never nothing."""
-        return max(self.saved_ms, _LEAST_MS)
-
-    @property
-    def reason(self) -> str:
-        more = f", together with {len(self.nodes) - 1} more" if self.nodes[1:] else ""
-        cost = self.task_cost or f"{self.loss:.2g} of accuracy"
-        gain = f"for {self.saved_ms:.2g} ms estimated" if self.saved_ms > 0 else "and saved no time"
-        return f"In {self.bits} bits, {self.nodes[0].name} cost about {cost}{more}, {gain}."
+    bits: int
+    nodes: list[Node]  # its layers, or else what reads its pairs
+    edges: list[Edge]  # that are quantized for it
 
 
-def with_their_attention(every: Sequence[Unit], units: Sequence[Unit]) -> list[Unit]:
-    """Add the attention blocks whose fused kernel needs one of these units' pairs."""
-    needed, chosen = {unit.follows.id for unit in units if unit.follows}, set(units)
-    return [u for u in every if u in chosen or any(node.id in needed for node in u.nodes)]
+def units_in_8_bits(found: Forecast, protected: Container[str]) -> list[Unit]:
+    """Return a unit for each kernel that reads pairs, in the graph's order.
 
-
-def ranked(
-    units: list[Unit],
-    start: Forecast,
-    scores: Scores,
-    evaluator: Evaluator,
-    floor: Floor,
-) -> list[Unit]:
-    """Return the units, first those that lose the most accuracy for the time that they save."""
-    lowered, plan, gains = start.lowered, start.lowered.plan, Gains(start.engine)
-
-    def saved_ms(unit: Unit) -> float:
-        sites = filter(None, map(lowered.site_of, unit.quantizers))
-        return gains.saved_ms(node for site in sites for node in gains.serves(site)) or 0.0
-
-    # Top-1 follows the built-in measure. A small class or a few objects need not.
-    has_rare_things = scores.task and scores.task.kind in USUAL_FLOORS
-    demands = floor.open_task_demands(scores) if has_rare_things else []
-    if scores.task and scores.task.kind == "detections" and not floor.is_bound_by_task(scores):
-        demands = []  # Any rounding flips some boxes, which would hide what each unit loses.
-    watched = sorted({demand.group for demand in demands if demand.group is not None})
-    units = [replace(unit, saved_ms=saved_ms(unit)) for unit in units]
-    kept_share = -floor.least_gap / (floor.gap(scores) - floor.least_gap)  # The gap is above 0.
-    stakes = Stakes([unit.price for unit in units], kept_share)
-    losses = evaluator.losses(plan, [unit.quantizers for unit in units], scores, watched, stakes)
-    weight = max(map(floor.weight, demands), default=0.0)
-    rated = []
-    for unit, found in zip(units, losses, strict=True):
-        loss = max(found.loss, found.distortion, weight * found.task_loss)
-        cost = f"{found.task_loss:.2g} of {demands[0].name}" if found.task_loss else None
-        rated.append(replace(unit, loss=loss, task_cost=cost))
-    return sorted(rated, key=lambda unit: -unit.loss / unit.price)
-
-
-def settled(units: Sequence[Unit], before: Forecast, after: Forecast, gain: float) -> list[Unit]:
-    """Share out among widened units what they changed together: the time, and `gain` in accuracy.
-
-    The ranking knew only each one's own kernels, and not the conversions that come around them.
+    Layers that share an input are one unit, and so is an attention block.
     """
-    graph, owners = after.engine.graph, {n.key: unit for unit in units for n in unit.nodes}
-    keys = ((graph.rank[node.id], after.lowered.source_key(node)) for node in graph.nodes)
-    by_rank = {rank: owners[key] for rank, key in keys if key in owners}
-    extra = dict.fromkeys(units, 0.0)
-    for old, new in changes(before.engine, after.engine)[0] if by_rank else ():
-        nodes = (graph.by_name.get(node.name) for node in new.nodes or old.nodes)
-        ranks = [graph.rank[node.id] for node in nodes if node] or [0]
-        own = {by_rank[rank] for rank in ranks if rank in by_rank}
-        own = own or {by_rank[min(by_rank, key=lambda rank: abs(rank - ranks[0]))]}
-        for unit in own:
-            extra[unit] += (new.ms - old.ms) * unit.price / math.fsum(each.price for each in own)
-    loss = sum(unit.loss for unit in units)
-    scale = gain / loss if gain > 0 and loss > 0 else 1.0
-    return [replace(unit, loss=unit.loss * scale, saved_ms=extra[unit]) for unit in units]
-
-
-def units_of(plan: Plan, protected: Container[str]) -> list[Unit]:
-    """Return a plan's units in the graph's order, without those that touch a protected node."""
-    graph, sets, blocks = plan.graph, DisjointSets[object](), attention_blocks(plan.graph)
-    quantizers = [each for each in plan.edges if not plan.touches(each, protected)]
-    for block in blocks:
-        sets.join([block.scores.id, block.context.id])
-    for each in quantizers:
-        sets.join([each, *(layer.id for layer in plan.layers(each))])
+    plan, sets = found.lowered.plan, DisjointSets[object]()
+    editable = [each for each in plan.edges if not plan.touches(each, protected)]
+    for block in attention_blocks(plan.graph):
+        sets.join([block.scores.key, block.context.key])
+    readers: dict[Edge, list[Node]] = {}
+    for quantizer in editable:
+        sets.join(layer.key for layer in plan.layers(quantizer))
+        for edge in plan.edges[quantizer]:
+            own = plan.only([edge])
+            nodes = own.layers(quantizer) or own.readers(quantizer) or [plan.model.node(edge.node)]
+            readers[edge] = nodes
+            kernels = ((k, plan.graph.scopes.get(edge.node)) for k in _kernels(found, nodes))
+            sets.join([edge, *(node.key for node in nodes), *kernels])
     members = defaultdict(list)
-    for each in quantizers:
-        members[sets.of(each)].append(each)
-    contexts, units = {block.context.id for block in blocks}, []
-    for own in members.values():
-        nodes = [layer for each in own for layer in plan.layers(each)] or plan.readers(own[0])
-        nodes = nodes or [plan.model.node(plan.edges[own[0]][0].node)]  # It is a model's output.
-        writers = (origin(graph, each.tensor, ops.COMMUTING) for each in own)
-        follows = next((writer for writer in writers if writer and writer.id in contexts), None)
-        edges = [edge for each in own for edge in plan.edges[each]]
-        units.append(Unit(own, edges, list({node.id: node for node in nodes}.values()), follows))
-    return units
+    for edge in readers:
+        members[sets.of(edge)].append(edge)
+    units = []
+    for edges in members.values():
+        nodes = list({node.id: node for edge in edges for node in readers[edge]}.values())
+        units.append(Unit(8, [n for n in nodes if n.op in ops.CONV_MATMUL] or nodes, edges))
+    return sorted(units, key=lambda unit: plan.graph.rank[unit.nodes[0].id])
+
+
+def units_in_4_bits(plan: Plan) -> list[Unit]:
+    """Return a unit for each set of layers that share quantizers in blocks."""
+    sets, members = DisjointSets[str](), defaultdict(list)
+    blocked = [edges for each, edges in plan.edges.items() if each.group.block_size]
+    for edges in blocked:
+        sets.join(edge.node for edge in edges)
+    for edge in (edge for edges in blocked for edge in edges):
+        members[sets.of(edge.node)].append(edge)
+    return [
+        Unit(4, list(map(plan.model.node, dict.fromkeys(edge.node for edge in edges))), edges)
+        for edges in members.values()
+    ]
+
+
+def units_in_16_bits(plan: Plan) -> list[Unit]:
+    """Return a unit for each node that the plan narrows."""
+    return [Unit(16, [plan.model.node(key)], []) for key in plan.float_types]
+
+
+def dependencies(plan: Plan, units: list[Unit]) -> Iterator[tuple[int, int]]:
+    """Yield the places of two units where the first can be widened only with the second."""
+    places = {(u.bits, node.key): i for i, u in enumerate(units) for node in u.nodes}
+    contexts = {block.context.key for block in attention_blocks(plan.graph)}
+    for index, unit in ((i, unit) for i, unit in enumerate(units) if unit.bits == 8):
+        # A fused attention kernel writes 8 bits only.
+        writers = (origin(plan.graph, plan.model.tensor(e), ops.COMMUTING) for e in unit.edges)
+        needed = [(8, node.key) for node in writers if node and node.key in contexts]
+        needed += [(4, node.key) for node in unit.nodes]
+        yield from ((index, places[key]) for key in needed if places.get(key, index) != index)
+
+
+def crossings(found: Forecast, units: list[Unit]) -> Iterator[tuple[int, int, int]]:
+    """Yield the places of an 8-bit unit and of one that reads from it, and how many values.
+
+    Two generated kernels are left out, since they convert their values as they read and write.
+    """
+    plan, graph, kernels = found.lowered.plan, found.lowered.plan.graph, found.engine.kernels
+    owners = {
+        kernel: index
+        for index, unit in enumerate(units)
+        for kernel in (_kernels(found, unit.nodes) if unit.bits == 8 else ())
+    }
+    classic = {index for kernel, index in owners.items() if not kernels[kernel].layer.is_myelin}
+    for reader in dict.fromkeys(owners.values()) if classic else ():
+        pending = list(dict.fromkeys(map(plan.model.tensor, units[reader].edges)))
+        for tensor in filter(graph.is_activation, pending):
+            if not (node := graph.producers.get(tensor)):
+                continue
+            writer = next(map(owners.get, _kernels(found, [node])), None)
+            if writer is None and node.op in ops.CARRIES_Q | ops.ELEMENTWISE | {"Pad"}:
+                pending += [t for t in graph.activations(node) if t not in pending]
+            elif writer is not None and writer != reader and classic & {reader, writer}:
+                yield writer, reader, graph.size(tensor) or 0
+
+
+def _kernels(found: Forecast, nodes: list[Node]) -> list[int]:
+    twins = filter(None, (found.node(node.key) for node in nodes))
+    return [kernel.id for kernel in map(found.engine.kernel_of, twins) if kernel]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,24 @@ class Schedule:
         return self._positions[key]
 
 
+class Record(NamedTuple):
+    """One run of a step, as a backward pass needs it."""
+
+    step: Step
+    values: Mapping[str, Any]  # of the tensors that it read
+    written: Sequence[str]
+    results: Sequence[Any]
+    trips: list[tuple[Body, list[Record]]]  # of an If, a Loop or a Scan
+
+    def operands(self, step: Step) -> list[Any]:
+        """Return what this step, or another one of its node, makes of the tensors."""
+        read = (
+            self.values[each.tensor] if each.tensor else each.constant for each in step.operands
+        )
+        pairs = zip(step.operands, read, strict=True)
+        return [each.convert(values) if each.convert else values for each, values in pairs]
+
+
 class Run:
     """The tensors of one batch on its way through the graph."""
 
@@ -61,17 +79,21 @@ class Run:
         self._rewrite = rewrite
         self._schedule, self._steps, self.values, self._watch = schedule, steps, values, watch
         self._converted: dict[str, dict[object, Any]] = defaultdict(dict)
+        self.tape: list[Record] | None = None  # gets a record of each step, unless it is None
 
     def execute(self, nodes: Sequence[Node]) -> None:
         with np.errstate(all="ignore"):
             for node in nodes:
-                step = self._steps[node.key]
+                step, trips = self._steps[node.key], list[tuple[Body, list[Record]]]()
                 if node.key in self._schedule.graph.bodies:
-                    results: Sequence[Any] = self._control_flow(step)
+                    results: Sequence[Any] = self._control_flow(step, trips)
                     written = node.outputs
                 else:
                     results = step.compute([self._read(operand) for operand in step.operands])
                     written = tuple(filter(None, node.outputs))
+                if self.tape is not None:
+                    read = {tensor: self.values.get(tensor) for tensor in node.reads}
+                    self.tape.append(Record(step, read, written, results, trips))
                 self.write(written, results)
                 for tensor in self._schedule.frees.get(node.key, ()):
                     self.values.pop(tensor, None)
@@ -104,7 +126,7 @@ class Run:
             converted[convert] = convert(self.values[tensor])
         return converted[convert]
 
-    def _control_flow(self, step: Step) -> list[Any]:
+    def _control_flow(self, step: Step, trips: list[tuple[Body, list[Record]]]) -> list[Any]:
         graph = self._schedule.graph
         bodies, count = graph.bodies[step.node.key], len(own_inputs(graph, step.node))
         rest = iter(step.operands[count:])
@@ -112,7 +134,11 @@ class Run:
 
         def run_body(body: Body, inputs: Sequence[Any]) -> list[Any]:
             self.write(body.inputs, inputs)
+            if (outer := self.tape) is not None:
+                self.tape = []
+                trips.append((body, self.tape))
             self.execute(self._schedule.programs.get(body, ()))
+            self.tape = outer
             return list(map(self._read, outputs[body]))
 
         operands = list(map(self._read, step.operands[:count]))

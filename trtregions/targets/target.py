@@ -70,6 +70,7 @@ class Target(NamedTuple):
     allows_fp16: bool = False  # weak typing: the builder may run FP32 operators in FP16
     takes_zero_points: bool = False  # only a DLA does, on request
     anchor: Anchor | None = None
+    is_assumed: bool = False  # neither the user nor a driver gave the GPU or its SM
 
     @property
     def likely_gpu(self) -> Gpu:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from trtregions.accuracy.options import MeasureOptions
 from trtregions.accuracy.reference import ReferenceOutputs, is_broken
 from trtregions.data.engine_outputs import read_engine_outputs
+from trtregions.data.profile import with_data_shapes
 from trtregions.data.samples import Samples
 from trtregions.data.split import Split
 from trtregions.data.spool import Batch
@@ -21,7 +22,6 @@ from trtregions.graph.model import Graph
 from trtregions.graph.save import save_model
 from trtregions.match.attribution import Attribution
 from trtregions.metrics.scores import Scores
-from trtregions.search.profile import with_data_shapes
 from trtregions.simulate.simulator import Simulator
 from trtregions.text.phrases import count
 from trtregions.verify.diagnosis import departure_site, unlocated_site

@@ -54,6 +54,13 @@ class ClassOutput(NamedTuple):
             return (self.logits(array)[:, 0] > 0).astype(np.int64)
         return np.asarray(array.argmax(self.axis).ravel())
 
+    def holds(self, array: Array, index: int) -> Array:
+        """Tell, for each position, whether it has the class at `index`."""
+        is_there = (
+            self.labels(array) == index if self.is_exclusive else self.logits(array)[:, index] > 0
+        )
+        return np.asarray(is_there)
+
 
 class LabelTask(NamedTuple):
     """Counts equal labels, or for masks the overlap of each class."""
@@ -83,6 +90,26 @@ class LabelTask(NamedTuple):
         """Return one sample's `Counts` for each group."""
         count = _overlaps if self.kind == "masks" else self._equal_labels
         return np.vstack([count(s, expected[s.name], actual[s.name]) for s in self.sources])
+
+    def probe(
+        self, expected: Batch, actual: Batch, groups: Sequence[int], rng: np.random.Generator
+    ) -> Batch:
+        """Return a random direction along the errors that changed these classes of the masks.
+
+        Each class has the same weight in it, however few its positions are.
+        """
+        found, every = {}, self.groups
+        for source in (s for s in self.sources if expected[s.name].shape == actual[s.name].shape):
+            a, b = expected[source.name], actual[source.name]
+            classes = [every[group][1] for group in groups if every[group][0] == source.name]
+            changes = (source.holds(a, index) != source.holds(b, index) for index in classes)
+            weights = sum(own / max(own.sum(), 1) for own in changes)
+            error = np.nan_to_num(np.subtract(b, a, dtype=np.float32), posinf=0, neginf=0)
+            axes = () if source.axis is None else source.axis
+            power = np.square(error).sum(axes, keepdims=True)
+            sizes = (np.sqrt(weights) * rng.choice([-1, 1], power.size)).reshape(power.shape)
+            found[source.name] = (error * sizes / np.where(power > 0, power, 1)).astype(np.float32)
+        return found
 
     def _equal_labels(self, source: ClassOutput, expected: Array, actual: Array) -> Array:
         a, b = source.labels(expected), source.labels(actual)

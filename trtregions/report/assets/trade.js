@@ -1,6 +1,7 @@
-// The trade of accuracy against time: one point for each model that a run measured.
-function tradeChart({ points, measured, floor }) {
+// The frontier: accuracy against time, for the models that were built and the plans around them.
+function tradeChart({ built, others, measured, floor }) {
   const [width, height, left, right, top, bottom] = [280, 170, 48, 268, 20, 136];
+  const points = [...others, ...built];
   const known = [...points.map((point) => point[2]), floor].filter((value) => value !== null);
   const pad = (Math.max(...known) - Math.min(...known)) * 0.12 || 0.001;
   const [low, high] = [Math.min(...known) - pad, Math.max(...known) + pad];
@@ -11,23 +12,32 @@ function tradeChart({ points, measured, floor }) {
   const text = (name, tx, ty, words) => svg("text", { class: name, x: tx, y: ty }, words);
   const rule = (name, x1, y1, x2, y2) => svg("line", { class: name, x1, y1, x2, y2 });
   const time = measured ? milliseconds : estimate;
+  const title = ([label, ms, accuracy], note) =>
+    svg("title", {}, `${label}: ${time(ms)}, accuracy ${accuracy?.toFixed(4) ?? "not measured"}${note}`);
 
-  const mark = ([label, ms, accuracy, isBuilt], index) => {
-    const title = svg("title", {}, `${label}: ${time(ms)}, accuracy ${accuracy?.toFixed(4) ?? "not measured"}${isBuilt ? "" : " (not built)"}`);
-    if (accuracy === null) return svg("g", {}, title, rule("limit", x(ms), top, x(ms), bottom), text("end", x(ms) - 4, top + 8, label));
-    const isResult = index === points.length - 1;
-    const dot = svg("circle", { class: isResult ? "result" : isBuilt ? "built" : "tried", cx: x(ms), cy: y(accuracy), r: isBuilt ? 5 : 3 });
-    return svg("g", {}, title, dot, isBuilt && text("middle", x(ms), y(accuracy) + (isResult ? -8 : 15), label));
+  const model = (point, index) => {
+    const [label, ms, accuracy] = point;
+    if (accuracy === null) return svg("g", {}, title(point, ""), rule("limit", x(ms), top, x(ms), bottom), text("end", x(ms) - 4, top + 8, label));
+    const isResult = index === built.length - 1;
+    const dot = svg("circle", { class: isResult ? "result" : "built", cx: x(ms), cy: y(accuracy), r: 5 });
+    return svg("g", {}, title(point, ""), dot, text("middle", x(ms), y(accuracy) + (isResult ? -8 : 15), label));
+  };
+  const plan = (point) => {
+    const [, ms, accuracy] = point;
+    const sign = accuracy === null ? rule("tried", x(ms), bottom - 6, x(ms), bottom) : svg("circle", { class: "tried", cx: x(ms), cy: y(accuracy), r: 3 });
+    return svg("g", {}, title(point, " (not built)"), sign);
   };
   const ticks = [...new Set([Math.min(...known), Math.max(...known)])];
   const chart = svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "Accuracy against time" },
-    rule("axis", left, top, left, bottom), rule("axis", left, bottom, right, bottom), text("", 2, 10, "accuracy"),
+    rule("axis", left, top, left, bottom), rule("axis", left, bottom, right, bottom), text("", 2, 10, "accuracy on the search's samples"),
     ticks.map((value) => text("end", left - 4, y(value) + 3, value.toFixed(4))),
     (x(slowest) - x(fastest) > 70 ? [fastest, slowest] : [slowest]).map((ms) =>
       [rule("axis", x(ms), bottom, x(ms), bottom + 3), text("middle", x(ms), bottom + 14, time(ms))]),
     text("middle", (left + right) / 2, height - 6, measured ? "measured latency" : "estimated time"),
-    floor !== null && [rule("limit", left, y(floor), right, y(floor)), text("end", right + 10, y(floor) + 11, `limit ${floor.toFixed(4)}`)],
-    points.map(mark));
+    floor !== null && [rule("limit", left, y(floor), right, y(floor)), text("end", right + 10, y(floor) + 11, `floor ${floor.toFixed(4)}`)],
+    others.map(plan), built.map(model));
+  const legend = "Hollow points are other plans of the frontier, and ticks are those that never ran. " +
+    "Point at one to see its share of multiply-adds in low precision. A plan must pass the floor by a margin.";
   return html("section", { class: "panel trade" }, html("h2", {}, "Accuracy against time"), chart,
-    points.some((point) => !point[3]) && html("p", { class: "soft" }, "Hollow points are other choices of float layers. They were not built."));
+    others.length > 0 && html("p", { class: "soft" }, legend));
 }

@@ -7,7 +7,7 @@ from trtregions.findings.checks import sites_with_fixes
 from trtregions.findings.sites import Site
 from trtregions.graph import ops
 from trtregions.plan.moves import Move
-from trtregions.search.search import Outcome
+from trtregions.search.context import Draft
 
 _DELIBERATE = "Nothing to do: this is the price of a layer that was left in float on purpose."
 _TRIED = "Nothing to do: mending it was tried, and cost accuracy or gained no time."
@@ -16,17 +16,17 @@ _OWN_PAIR = "Nothing to do: the search placed these pairs, and has not shown a g
 _BLAME_A_PAIR = ("pair-before-epilogue", "stray", "requantize", "dequantize")
 
 
-def remaining_sites(outcome: Outcome) -> Iterator[Site]:
+def remaining_sites(draft: Draft) -> Iterator[Site]:
     """Yield the places that cost the result speed. Those that the search settled become notes."""
-    best = outcome.best
+    best = draft.built
     for site, moves in sites_with_fixes(best.engine, best.lowered):
-        fix = _settled(site, moves, outcome) if site.severity == "warning" else None
+        fix = _settled(site, moves, draft) if site.severity == "warning" else None
         yield dataclasses.replace(site, severity="note", fix=fix) if fix else site
 
 
-def _settled(site: Site, moves: Sequence[Move], outcome: Outcome) -> str | None:
+def _settled(site: Site, moves: Sequence[Move], draft: Draft) -> str | None:
     """Return what to say in place of a site's fix, if that would undo or repeat a decision."""
-    engine, lowered = outcome.best.engine, outcome.best.lowered
+    engine, lowered = draft.built.engine, draft.built.lowered
     kernels = filter(None, map(engine.kernel_of, site.nodes))
     near = [
         *site.nodes,
@@ -35,7 +35,7 @@ def _settled(site: Site, moves: Sequence[Move], outcome: Outcome) -> str | None:
     is_floated = any(lowered.source_key(node) in lowered.plan.float_reasons for node in near)
     if is_floated and site.qdq:
         return _DELIBERATE
-    if outcome.candidates and any(map(outcome.candidates.was_tried, moves)):
+    if any(move.key in draft.tried for move in moves):
         return _TRIED
     removes = any(step.quantizer is None for move in moves[:1] for step in move.steps)
     return _OWN_PAIR if site.cause in _BLAME_A_PAIR or (removes and site.qdq) else None

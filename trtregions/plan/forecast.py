@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from trtregions.cost.totals import Costs
+from trtregions.graph.node import Node
 from trtregions.match.attribution import Attribution
 from trtregions.plan.lower import Lowered, outline
 from trtregions.plan.plan import Plan
@@ -15,17 +16,15 @@ class Forecast(NamedTuple):
 
     lowered: Lowered
     engine: Attribution
-    ms: float  # estimated, and 0 where that is unknown
+    ms: float  # of the kernels that have an estimate
+
+    def node(self, key: str) -> Node | None:
+        """Return the engine's node for one of the plan's."""
+        return self.engine.graph.producers.get(self.lowered.renamed.get(key, key))
 
 
 def forecast(plan: Plan, target: Target) -> Forecast:
     """Predict a plan's engine on the target's GPU."""
     lowered = outline(plan)
     engine = predicted(lowered.graph, target._replace(compiler="tensorrt"))
-    return Forecast(lowered, engine, Costs.of(engine).estimated_ms() or 0.0)
-
-
-def extra_ms(before: Plan, after: Plan, target: Target) -> float | None:
-    """Return how much longer one plan's engine is estimated to take than another's."""
-    old, new = (forecast(plan, target).ms for plan in (before, after))
-    return new - old if old and new else None
+    return Forecast(lowered, engine, sum(filter(None, Costs.of(engine).estimates)))

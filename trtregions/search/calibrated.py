@@ -1,0 +1,114 @@
+"""Calibrates a plan for the search, and tells what that changed as edits."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from trtregions.calibrate.cache import Cache
+from trtregions.calibrate.calibration import Calibration, calibrate
+from trtregions.calibrate.compensation import compensate
+from trtregions.metrics.floor import USUAL_ACCURACY
+from trtregions.plan.float_model import Edge
+from trtregions.plan.forecast import forecast
+from trtregions.plan.lower import outline
+from trtregions.plan.plan import Plan, Reason
+from trtregions.search.context import Context, Draft, credited, edit
+from trtregions.search.ladder import Ladder
+from trtregions.search.records import KeptEdit
+from trtregions.search.tracker import Stage
+from trtregions.search.units import Unit, dependencies
+
+_REASONS = {
+    "recalibrate": "Each range now has the least error on the data.",
+    "requantize-weight": "Each output channel has its own scale, from the float weights.",
+    "smooth-channels": "Their weights take up the range of outlier channels.",
+    "compensate-rounding": "Each weight's rounding makes up for that of the others, on the data.",
+    "correct-bias": "Their biases undo the mean error of rounding.",
+}
+_NO_RANGE = Reason("no-range", "The data gives their input no range, since it is always 0.")
+_UNREACHED = Reason("no-range", "They lie in a branch that the data never takes.")
+
+
+class Calibrated(NamedTuple):
+    """A plan with new scales, and the plan that it was."""
+
+    plan: Plan
+    before: Plan
+    calibration: Calibration
+
+    def recorded(self, draft: Draft, context: Context) -> Draft:
+        """Put the steps of the calibration ahead of the edits of a draft that comes from it."""
+        edits = list(_edits(self.calibration, draft.plan))
+        if context.evaluator and self.before.is_calibrated:
+            old, new = map(context.evaluator.score, plans := (self.before, self.plan))
+            old_ms, new_ms = (forecast(plan, context.builds.target).ms for plan in plans)
+            edits = credited(edits, new.accuracy - old.accuracy, new_ms - old_ms)
+        return replace(draft, edits=[*edits, *draft.edits])
+
+
+def calibrated(plan: Plan, context: Context, cache: Cache | None = None) -> Calibrated:
+    """Give a plan new scales. Layers for which nothing gives a range return to float."""
+    context.say("calibrating", Stage.CALIBRATION)
+    calibration = calibrate(plan, context.evaluator, context.protected, cache)
+    context.builds.wait()  # A model that does not build fails ahead of the long part.
+    context.warnings.extend(filter(None, [calibration.warning]))
+    return Calibrated(_without_uncalibrated(calibration, context), plan, calibration)
+
+
+def compensated_if_due(found: Calibrated, context: Context) -> Calibrated:
+    """Try 8-bit weights with error compensation if the floor is missed, and keep it if it helps.
+
+    It can take as long as all the rest. INT8 gains less, so there the floor has to be a high one.
+    """
+    plan, evaluator, floor = found.plan, context.evaluator, context.floor
+    if not evaluator or not floor:
+        return found
+    is_high = (floor.accuracy or 0) > USUAL_ACCURACY
+    own = (plan.quantizers.get(Edge.of(layer, 1)) for layer in found.calibration.weights)
+    weights = [each for each in own if each and (is_high or not each.group.format.is_integer)]
+    if not weights or not (old := evaluator.score_if_finite(plan)) or floor.is_met(old):
+        return found
+    context.say("rounding weights", Stage.CALIBRATION)
+    new = evaluator.score_if_finite(compensated := compensate(plan, weights, evaluator))
+    return found._replace(plan=compensated) if new and new.accuracy > old.accuracy else found
+
+
+def _without_uncalibrated(calibration: Calibration, context: Context) -> Plan:
+    plan, unreached = calibration.plan, calibration.unreached
+    if plan.is_calibrated and not unreached:
+        return plan
+    ladder, reasons = Ladder(plan, context.builds.target, (), is_named=True), dict[Unit, Reason]()
+    for unit in ladder.units:
+        new = [each for edge in unit.edges if not (each := plan.quantizers[edge]).site]
+        if new and any(node.key in unreached for node in unit.nodes):
+            reasons[unit] = _UNREACHED
+        elif any(each.group.scale is None for each in new):
+            reasons[unit] = _NO_RANGE
+    for index, needed in dependencies(plan, ladder.units):
+        if reason := reasons.get(ladder.units[index]):
+            reasons.setdefault(ladder.units[needed], reason)
+    return ladder.widened(reasons)
+
+
+def _edits(calibration: Calibration, plan: Plan) -> Iterator[KeptEdit]:
+    """Yield an edit for each step of a calibration, as far as `plan` still has it."""
+    lowered, rescaled = outline(plan), [q for q in calibration.rescaled if q in plan.edges]
+    sites = (lowered.site_of(each) for each in rescaled)
+    inputs = [edge for each in rescaled for edge in plan.edges[each]]
+    operands = (Edge.of(layer, position) for layer in calibration.weights for position in (0, 1))
+    weights = [
+        e for e in operands if e in plan.quantizers and plan.graph.is_constant(plan.model.tensor(e))
+    ]
+    rounded = [edge for edge, quantizer in plan.quantizers.items() if quantizer.codes is not None]
+    smoothed = calibration.smoothed if plan.smoothing else []
+    corrected = [key for key, own in plan.bias_corrections.items() if own.edge in plan.shifts]
+    changed = {
+        "recalibrate": ([site.first for site in sites if site], inputs),
+        "requantize-weight": ([plan.model.node(edge.node) for edge in weights], weights),
+        "smooth-channels": (smoothed, [Edge.of(node, 0) for node in smoothed]),
+        "compensate-rounding": ([plan.model.node(edge.node) for edge in rounded], rounded),
+        "correct-bias": (list(map(plan.model.node, corrected)), []),
+    }
+    for kind, (nodes, edges) in changed.items():
+        if nodes:
+            yield edit(kind, nodes, _REASONS[kind], "accuracy", edges)

@@ -1,0 +1,78 @@
+"""Chooses among the frontiers of several formats, as `--precision auto` does."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from trtregions.cost.ranges import ratio_range
+from trtregions.cost.ranking import MIN_NOISE, estimated_ratio
+from trtregions.errors import AccuracyError, BuildError
+from trtregions.plan.opsets import OpsetError
+from trtregions.search.builds import Built
+from trtregions.search.context import Context, Draft
+from trtregions.search.formats import Contender
+
+
+class Choice(NamedTuple):
+    """The drafts that beat FP16, in the order to test them, and what became of each format."""
+
+    drafts: Iterator[Draft]
+    fates: dict[str, str]  # as the end of a sentence about it
+
+
+def fastest(
+    contenders: Iterable[Contender], fp16_ms: float, fp16: Callable[[], Built], context: Context
+) -> Choice:
+    """Search each format that may still win. It has to gain more than two builds differ by.
+
+    `fp16_ms` is the FP16 model's predicted time, and `fp16` waits for its build.
+    """
+    winners: list[Iterator[Draft]] = []
+    fates, to_beat, is_timed = dict[str, str](), 1 - MIN_NOISE, context.builds.options.time
+    for name, least_ms, drafts_under in contenders:
+        # Where a timing will decide, an estimate rules out only what its whole range does.
+        hope = ratio_range(to_beat, has_kernel_gaps=True)[1] if is_timed else to_beat
+        if least_ms >= hope * fp16_ms:
+            fates[name] = f"is estimated at {least_ms / (fp16_ms or 1):.2f} of FP16's time"
+            continue
+        if context.builds.left <= 0:
+            fates[name] = "needs a higher --max-builds"
+            continue
+        try:
+            drafts = drafts_under(hope * fp16_ms)
+            first = next(map(context.with_build, drafts), None)
+        except OpsetError:
+            fates[name] = "needs an opset that the model cannot be converted to"
+        except AccuracyError:
+            fates[name] = "cannot meet the floor"
+        except BuildError as error:
+            fp16()  # That raises its own error, if it was the one.
+            fates[name] = f"does not build ({str(error).splitlines()[-1].strip()})"
+        else:
+            if not first:
+                fates[name] = "gains no time where it meets the floor"
+            elif (ratio := time_ratio(first.built, fp16())) is None:
+                fates[name] = "has nothing that shows it to be faster"
+            else:
+                how = "measured" if is_timed else "estimated"
+                fates[name] = f"is {how} at {ratio:.2f} of FP16's time"
+                if ratio < to_beat:
+                    winners.insert(0, itertools.chain([first], drafts))
+                    to_beat = ratio * (1 - MIN_NOISE)
+    return Choice(itertools.chain(*winners), fates)
+
+
+def beats(built: Built, fp16: Built) -> bool:
+    """Tell whether an engine is clearly faster than the FP16 model's."""
+    return (time_ratio(built, fp16) or 1) < 1 - MIN_NOISE
+
+
+def time_ratio(built: Built, fp16: Built) -> float | None:
+    """Return an engine's time over FP16's: measured if it was timed, else estimated."""
+    ours, theirs = built.signals(), fp16.signals()
+    if built.plan.quantizers and not built.engine.narrow_layers:
+        return None
+    if ours.latency and theirs.latency:
+        return ours.latency.median / theirs.latency.median
+    estimate = estimated_ratio(ours, theirs)
+    return estimate[0] if estimate else None

@@ -1,0 +1,176 @@
+"""Finds the fastest plan of a ladder that meets the floor, and the more accurate ones after it."""
+
+import bisect
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from trtregions.accuracy.evaluator import Evaluator
+from trtregions.cost.ranking import MIN_NOISE
+from trtregions.errors import AccuracyError
+from trtregions.graph.constants import Array
+from trtregions.metrics.floor import Floor
+from trtregions.metrics.scores import Scores
+from trtregions.plan.forecast import forecast
+from trtregions.plan.plan import Plan, Reason
+from trtregions.search.context import Context, Draft, Point, credited, edit
+from trtregions.search.ladder import Ladder
+from trtregions.search.records import KeptEdit
+from trtregions.search.tracker import Stage
+from trtregions.search.units import Unit
+from trtregions.search.widening import best_sets
+
+_UNEXPLAINED = Reason("accuracy", "They cost too much accuracy.")
+
+
+def drafts_of(
+    ladder: Ladder, precision: str, context: Context, most_ms: float = math.inf
+) -> Iterator[Draft]:
+    """Yield a ladder's fastest plan that meets the floor, and then ever more accurate ones.
+
+    All are estimated to take less than `most_ms`. Without that limit, an AccuracyError says that
+    no plan meets the floor. Without data, there is only the ladder's own plan.
+    """
+    if context.evaluator and context.floor:
+        yield from _Frontier(ladder, precision, context, context.evaluator, context.floor).walk(
+            most_ms
+        )
+    else:
+        context.points.append(point := Point.of(precision, ladder.narrowest))
+        yield Draft(ladder.plan, f"the {precision.upper()} model", point=point)
+
+
+class _Frontier:
+    """A ladder's plans from the fastest to the most accurate. Each is priced or run on demand."""
+
+    def __init__(
+        self, ladder: Ladder, precision: str, context: Context, evaluator: Evaluator, floor: Floor
+    ) -> None:
+        self._ladder, self._precision, self._context = ladder, precision, context
+        self._evaluator, self._floor = evaluator, floor
+        self._points: dict[int, Point] = {}
+        self._costs: dict[int, float] = {}
+
+    def walk(self, most_ms: float) -> Iterator[Draft]:
+        def is_far_enough(index: int) -> bool:
+            return self._point(index).ms >= most_ms or self._is_accurate(index)
+
+        # The first plan needs no ranking, and often it is all that is needed.
+        if has_found := self._point(0).ms < most_ms and self._is_accurate(0):
+            yield self._draft(0)
+        places = range(len(self._sets) - 1)
+        first = 1 if has_found else bisect.bisect_left(places, True, lo=1, key=is_far_enough)
+        left = [index for index in self._from(first) if self._point(index).ms < most_ms]
+        while left:
+            # The additive prices only proposed these plans, so a later one may prove to cost less.
+            best = min(reversed(left), key=self._costs.__getitem__)
+            left.remove(best)
+            if self._is_accurate(best):
+                has_found, left = True, [index for index in left if index > best]
+                yield self._draft(best)
+        if not has_found and most_ms == math.inf:
+            raise self._out_of_reach()
+
+    def _from(self, first: int) -> list[int]:
+        """Return some places from `first` to the end, at doubling distances."""
+        last = len(self._sets) - 1
+        return sorted({min(first + 2**n - 1, last) for n in range(last.bit_length() + 1)} - {0})
+
+    @cached_property
+    def _losses(self) -> Array:
+        """Each unit's loss. That of the task counts as much as its floor leaves room for."""
+        self._context.say("ranking the layers", Stage.RANKING)
+        ladder, floor, losses = self._ladder, self._floor, list[Array]()
+        scores = self._evaluator.score_if_finite(ladder.plan)
+        scores = scores or self._evaluator.score(self._widened(ladder.units))
+        watched, weight = floor.watched_groups(scores)
+        for bits in sorted({unit.bits for unit in ladder.units}):
+            changes = [ladder.alone(unit) for unit in ladder.units if unit.bits == bits]
+            found = self._evaluator.losses(ladder.plan, changes, scores, watched)
+            losses.append(found.accuracy + weight * found.task)
+        return np.concatenate([np.zeros(0), *losses])
+
+    @cached_property
+    def _sets(self) -> list[Array]:
+        """The units that each plan widens."""
+        ladder = self._ladder
+        return best_sets(ladder.prices, self._losses, MIN_NOISE * ladder.narrowest.ms)
+
+    def _units(self, index: int) -> list[Unit]:
+        return [self._ladder.units[i] for i in np.flatnonzero(self._sets[index])] if index else []
+
+    def _widened(self, units: Sequence[Unit]) -> Plan:
+        return self._ladder.widened(dict.fromkeys(units, _UNEXPLAINED))
+
+    def _point(self, index: int) -> Point:
+        if index not in self._points:
+            ladder, target = self._ladder, self._context.builds.target
+            found = (
+                forecast(self._widened(self._units(index)), target) if index else ladder.narrowest
+            )
+            is_last = len(self._units(index)) == len(ladder.units) if index else False
+            self._costs[index] = math.inf if is_last else ladder.cost(found) if index else 0.0
+            self._points[index] = Point.of(self._precision, found)
+            self._context.points.append(self._points[index])
+        return self._points[index]
+
+    def _is_accurate(self, index: int) -> bool:
+        point, units = self._point(index), self._units(index)
+        if not point.scores:
+            count = sum(len(unit.nodes) for unit in units)
+            if index:
+                self._context.say(f"trying more bits for {count} operators", Stage.FRONTIER)
+            point.scores = self._evaluator.score_if_finite(self._widened(units))
+        if not point.scores:
+            return False
+        if self._floor.is_met(point.scores):
+            return True
+        # The last plan has nothing left to give for a margin.
+        is_last = len(units) == len(self._ladder.units)
+        return is_last and not self._floor.missed(point.scores)
+
+    def _draft(self, index: int) -> Draft:
+        point, units = self._point(index), self._units(index)
+        assert point.scores
+        self._context.say.reached(point.scores.accuracy)
+        edits = list(self._edits(index, point.scores)) if index else []
+        reasons = {u: Reason("accuracy", e.reason) for u, e in zip(units, edits, strict=True)}
+        # A node in FP32 is listed with its reason, and is no edit.
+        edits = [made for unit, made in zip(units, edits, strict=True) if unit.bits < 16]
+        name = f"the {self._precision.upper()} model"
+        return Draft(self._ladder.widened(reasons), name, point.scores, edits, point=point)
+
+    def _edits(self, index: int, scores: Scores) -> Iterator[KeptEdit]:
+        """Yield an edit for each widened unit, with its share of the accuracy and of the time."""
+        ladder, units, first = self._ladder, self._units(index), self._points[0].scores
+        after = forecast(self._widened(units), self._context.builds.target)
+        losses = self._losses[self._sets[index]]
+        if first and scores.accuracy > first.accuracy and losses.any():
+            losses = losses * (scores.accuracy - first.accuracy) / losses.sum()
+        times = ladder.extra_ms(units, ladder.narrowest, after)
+        for unit, loss, ms in zip(units, losses.tolist(), times, strict=True):
+            kind = "return-to-8-bits" if unit.bits == 4 else "return-to-float"
+            made = edit(kind, unit.nodes, _why(unit, loss, ms), "accuracy", unit.edges)
+            yield from credited([made], loss, ms)
+
+    def _out_of_reach(self) -> AccuracyError:
+        widest = self._widened(self._ladder.units)
+        missed = self._floor.missed(self._evaluator.score(widest))
+        assert missed
+        state, advice = "before anything is quantized", "start from an FP32 export"
+        if self._ladder.plan.quantizers:
+            state = "with every layer that may be edited in float"
+            advice = "check that the reference is this model's float original, loosen --keep"
+        return AccuracyError(
+            f"{missed.label} cannot be met: {state}, {missed.name} is {missed.figure.mean:.6g}. "
+            f"No model was written. Please {advice}, or ask for less."
+        )
+
+
+def _why(unit: Unit, loss: float, ms: float) -> str:
+    more = f", together with {len(unit.nodes) - 1} more" if unit.nodes[1:] else ""
+    gain = f"for {ms:.2g} ms estimated" if ms > 0 else "and saved no time"
+    cost = f"cost about {loss:.2g} of accuracy"
+    return f"In {unit.bits} bits, {unit.nodes[0].name} {cost}{more}, {gain}."
