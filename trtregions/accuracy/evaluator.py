@@ -63,9 +63,7 @@ class Evaluator:
                 "--min-agreement needs a task, and the outputs are judged as plain values. Name "
                 "one with --task, or use --min-accuracy alone."
             )
-        scales, search, _ = self.split
-        fresh = frozenset(search) - set(scales) if set(search) & set(scales) else frozenset()
-        return Floor(accuracy, agreement, self._metric_of_reference(), fresh)
+        return Floor(accuracy, agreement, self._metric_of_reference())
 
     def _metric_of_reference(self) -> MetricValues | None:
         """Return what the reference itself gets from the user's metric, if that is defined."""

@@ -1,17 +1,19 @@
 """Defines the floors, and the one test of whether a plan is accurate enough."""
 
+import math
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
-from trtregions.metrics.bounds import Observations
+from trtregions.metrics.bounds import CONFIDENCE, Observations
 from trtregions.metrics.scores import MetricValues, Scores
 from trtregions.metrics.tasks.tally import FIGURES, ROUNDING, USUAL_FLOORS
 
 USUAL_ACCURACY = 0.99
 _LEAST_ROOM = 1e-3
-_FEWEST_FRESH = 4  # A bound from fewer batches is too wide to choose by.
+_STANDARD_ERRORS = NormalDist().inv_cdf(CONFIDENCE)
 
 
 class Demand(NamedTuple):
@@ -38,15 +40,13 @@ class Demand(NamedTuple):
 class Floor:
     """--min-accuracy and --min-agreement.
 
-    The search picks what passes on its own samples, so it asks for a margin: the 95% bound on each
-    mean has to meet the floor. Nothing clips in a sample that set the scales, so where some of them
-    did, it also has to if all were like the others.
+    The search picks what passes on its own samples, so it asks for a margin: a 95% bound on each
+    mean has to meet the floor.
     """
 
     accuracy: float | None
     agreement: float | None = None  # None for the task's usual floor, unless there is a metric
     float_metric: MetricValues | None = None  # what the reference itself gets
-    fresh: frozenset[int] = frozenset()  # where some of its batches set scales, the others
 
     def demands(self, scores: Scores) -> list[Demand]:
         """Return every figure of these scores that has a floor."""
@@ -82,12 +82,7 @@ class Floor:
 
     def unmet(self, scores: Scores) -> list[tuple[Demand, float]]:
         """Return the demands that are not met with that margin, each with a floor that would be."""
-        shown = [(demand, self._shown(demand, scores, None)) for demand in self.demands(scores)]
-        if len(self.fresh) >= _FEWEST_FRESH and not scores.metric:
-            fresh = self.demands(scores.of_batches(self.fresh))
-            shown += [
-                (demand, self._shown(demand, scores, len(scores.batches))) for demand in fresh
-            ]
+        shown = ((demand, self._shown(demand, scores)) for demand in self.demands(scores))
         return [(d, low) for d, low in shown if d.shortfall > 0 or low < d.least - ROUNDING]
 
     def watched_groups(self, scores: Scores) -> tuple[list[int], float]:
@@ -102,8 +97,8 @@ class Floor:
         rooms = [max(1 - least, _LEAST_ROOM) for least in (accuracy, demands[0].least)]
         return sorted({demand.group or 0 for demand in demands}), rooms[0] / rooms[1]
 
-    def _shown(self, demand: Demand, scores: Scores, size: int | None) -> float:
-        """Return the highest floor that a figure meets with the margin for `size` samples."""
+    def _shown(self, demand: Demand, scores: Scores) -> float:
+        """Return the highest floor that a figure meets with its margin."""
         figure = demand.figure
         if demand.is_usual:
             return figure.mean
@@ -113,8 +108,11 @@ class Floor:
             ideal = own.observations() if own else figure.perfect()
             low, best = figure.lower() or 0.0, ideal.lower() or 0.0
             return figure.mean if low >= best - ROUNDING else low
+        if not scores.metric:
+            # A few samples tell little of how losses vary, and it is about as much as their mean.
+            return 1 - (1 - figure.mean) * (1 + _STANDARD_ERRORS / math.sqrt(len(figure.values)))
         # The float model's own ups and downs are nothing that a plan can change.
         if own and len(own.values) == len(figure.values) and np.ptp(own.values) > ROUNDING:
             figure = Observations(figure.values - own.values + own.values.mean())
-        bound = figure._replace(is_likeness=False).lower(size)
+        bound = figure._replace(is_likeness=False).lower()
         return figure.mean if bound is None else bound

@@ -1,6 +1,6 @@
 """Holds a model's scores on some samples, and the figures and bounds that follow from them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,11 +82,6 @@ class Scores(NamedTuple):
             counts = np.full(own.sum(), labels[own].mean()) if labels.max() > MEASURED else None
             found.append(Observations(values[own], counts, is_likeness=True))
         return found
-
-    def of_batches(self, batches: Collection[int]) -> "Scores":
-        """Return the built-in measure on some of the batches."""
-        own = np.isin(self.batches, list(batches))
-        return Scores(self.batches[own], self.by_part[own], self.labels[own], {})
 
     def to_json(self) -> list[Any]:
         """Return what `from_json` reads. A metric's values are never stored."""

@@ -71,7 +71,7 @@ def _tested(
     too_few, needed = None, None
     if test.refused:
         too_few = (
-            f"The test samples refused a faster model, whose {test.objection}. They have "
+            f"The test samples refused a faster model: {test.objection}. They have "
             "taken part in the choice, so the bound is that model's. More data would tighten it."
         )
     elif unproven := [d for d in demands if test.is_held_out and not _is_shown(d)]:
