@@ -12,5 +12,5 @@ def evaluated(model, data, **options):
     """The model's plan, and an evaluator that uses all of the data for everything."""
     graph, measure = load_graph(model), MeasureOptions(**options)
     samples = measure.read(data, graph)
-    outputs, plan, _ = reference_for(lift(graph), None, samples, unsplit(samples), measure)
+    outputs, plan, *_ = reference_for(lift(graph), None, samples, unsplit(samples), measure)
     return plan, Evaluator(outputs)

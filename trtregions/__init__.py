@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from trtregions.accuracy.records import (
         ClassAgreement,
         OutputAccuracy,
+        OutputError,
         Sensitivity,
         TaskAgreement,
     )
@@ -103,6 +104,7 @@ __all__ = [
     "OperatorCount",
     "OperatorCoverage",
     "OutputAccuracy",
+    "OutputError",
     "Place",
     "PrecisionChange",
     "QdqReport",

@@ -84,7 +84,9 @@ def test_a_fixed_batch_is_filled_and_the_rest_is_noted():
     ("count", "sizes"), [(1, (1, 1, 0)), (2, (1, 1, 1)), (32, (16, 16, 8)), (400, (128, 172, 100))]
 )
 def test_test_samples_set_no_scale_and_judge_no_move(count, sizes):
-    found = split(Samples({"x": np.zeros((count, *X.shape[1:]))}, graph()))
+    found = split(
+        Samples({"x": np.random.default_rng(0).normal(size=(count, *X.shape[1:]))}, graph())
+    )
     assert tuple(map(len, found)) == sizes and found.all == list(range(count))
     assert set(found.test).isdisjoint(found.scales + found.search)
 

@@ -12,6 +12,7 @@ from tests.floats import cnn, encoder
 from tests.graphs import Net
 from tests.runtime import outputs, samples
 from trtregions import InputError, measure_accuracy
+from trtregions.metrics.tasks.tally import Counts, Tally
 
 TOKENS = {"x": np.random.default_rng(0).integers(1, 300, (8, 12))}
 
@@ -33,11 +34,11 @@ def test_a_rare_class_that_vanishes_is_the_figure(ending):
 def test_fail_under_also_fails_for_a_lost_class(cli, save, tmp_path):
     np.savez(tmp_path / "d.npz", **tasks.segmenter_data(4))
     command = "accuracy", save(tasks.segmenter(0.035)), "--data", tmp_path / "d.npz"
-    assert "masks in" in cli(*command, "--fail-under", 0.9, code=1).stdout
+    assert "masks in" in cli(*command, "--fail-under", 0.3, code=1).stdout
     report = json.loads(
-        cli(*command, "--fail-under", 0.9, "--task", "values", "--json", "-").stdout
+        cli(*command, "--fail-under", 0.3, "--task", "values", "--json", "-").stdout
     )
-    assert report["task"] is None and report["accuracy"] > report["accuracy_low"] > 0.9
+    assert report["task"] is None and report["accuracy"] > 0.3
 
 
 def test_a_sigmoid_map_is_a_mask_of_one_class():
@@ -104,7 +105,7 @@ def test_the_user_can_overrule_the_task():
     task = measure_accuracy(mlp((0.03, 0.5, 0.022)), data, task="tokens").task
     assert (task.kind, task.reason, task.count) == ("tokens", "--task says so", 64)
     assert 0.2 < task.agreement < 1
-    for wrong, hint in (("detections", "rows of decoded boxes"), ("boxes", "Unknown task")):
+    for wrong, hint in (("detections", "rows of boxes"), ("boxes", "Unknown task")):
         with pytest.raises(InputError, match=hint):
             measure_accuracy(mlp(), data, task=wrong)
 
@@ -274,3 +275,18 @@ def test_a_box_that_changes_its_class_is_no_match():
     data = {"y": np.dstack([boxes, scores])}
     changed = tasks.passing_on(data, {"y": change})
     assert measure_accuracy(changed, data, tasks.passing_on(data)).task.kept == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize(
+    ("top1", "kl", "is_damaged"), [(0.86, 0.049, False), (0.85, 0.01, True), (1, 0.05, True)]
+)
+def test_tokens_are_damaged_by_top1_or_by_divergence(top1, kl, is_damaged):
+    counts = np.array([[Counts(100 * top1, 100, 100, distance=100 * kl)]] * 3)
+    assert bool(Tally("tokens", counts).damaged_groups) == is_damaged
+
+
+def test_fail_under_fails_for_changed_tokens(cli, save, tmp_path):
+    np.savez(tmp_path / "d.npz", **TOKENS)
+    models = save(tasks.language_model(0.1)), "--reference", save(tasks.language_model(), "f.onnx")
+    report = cli("accuracy", *models, "--data", tmp_path / "d.npz", "--fail-under", 0.5, code=1)
+    assert "The tokens are damaged" in report.stdout

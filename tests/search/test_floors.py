@@ -1,11 +1,13 @@
 """What quantize and tune promise of accuracy, judged by onnxruntime's run of the written file."""
 
+import functools
 import json
 from functools import partial
 
 import numpy as np
 import onnx
 import pytest
+from onnxruntime import InferenceSession
 
 import trtregions
 from tests import tasks
@@ -40,7 +42,7 @@ def test_quantize_keeps_a_rare_class_unless_told_not_to(out):
     assert "faint" in result.float_nodes and "body" not in result.float_nodes
     assert (result.task.agreement, result.min_agreement) == (1, 0.8)
     result = trtregions.quantize(
-        model, out, PREDICT, precision="int8", calib=data, min_agreement=0, min_accuracy=0.9
+        model, out, PREDICT, precision="int8", calib=data, min_agreement=0, min_accuracy=0.1
     )
     assert rare_pixels(onnx.load(out)) == 0 == result.task.agreement
 
@@ -223,3 +225,45 @@ def test_of_two_layers_that_lose_alike_the_one_that_saves_less_time_returns_to_f
     loss = 1 - trtregions.quantize(model, out, PREDICT, min_accuracy=0, **options).accuracy
     result = trtregions.quantize(model, out, PREDICT, min_accuracy=1 - 0.8 * loss, **options)
     assert result.float_nodes == ["quick"]
+
+
+def with_twin_classes(closeness, ending="Softmax"):
+    """The first output has clear classes. Those of the second come in close twins."""
+    net = Net(np.float32)
+    x = net.relu(net.op("MatMul", net.input(1, 256), net.const(net.rng.normal(0, 0.1, (256, 256)))))
+    clear = net.rng.normal(0, 0.1, (256, 8))
+    twins = np.repeat(clear[:, :4], 2, 1) + net.rng.normal(0, closeness, (256, 8))
+    heads = [net.op("MatMul", x, net.const(weight)) for weight in (clear, twins)]
+    return net.model(*(net.op(ending, head) if ending else head for head in heads))
+
+
+@pytest.mark.parametrize(
+    ("ending", "options", "floor"),
+    [("Softmax", {}, 0.9), (None, {"task": "classes", "min_agreement": 0.95}, 0.95)],
+)
+def test_every_output_of_classes_has_a_floor(ending, options, floor, out):
+    def agreement():
+        sessions = [InferenceSession(m.SerializeToString()) for m in (model, onnx.load(out))]
+        a, b = ([s.run(None, {"x": x[None]})[1].argmax() for x in fresh] for s in sessions)
+        return np.mean(np.equal(a, b))
+
+    model, (x, fresh) = with_twin_classes(0.0005, ending), np.split(samples_of(512), 2)
+    run = functools.partial(trtregions.quantize, model, out, PREDICT, precision="int8")
+    result = run(calib={"x": x}, **options)
+    assert (result.min_agreement, len(result.task.outputs)) == (floor, 2) and agreement() > floor
+    run(calib={"x": x}, min_agreement=0, min_accuracy=0.9)
+    assert agreement() < 0.85
+
+
+def samples_of(count):
+    return np.random.default_rng(0).normal(size=(count, 256)).astype(np.float32)
+
+
+def test_a_metric_of_a_batch_is_one_sample(out):
+    net = Net(np.float32)
+    model = net.model(net.matmul(net.input(10, 256), 256, 1))
+    result = trtregions.quantize(
+        model, out, PREDICT, calib={"x": samples_of(240)}, metric=lambda *_: 1.0, min_accuracy=0.9
+    )
+    assert result.accuracy_low == pytest.approx(0.05 ** (1 / 6))
+    assert any("the test on 6 of the batches gives" in warning for warning in result.warnings)

@@ -82,7 +82,7 @@ def test_each_tools_outputs_are_judged_like_the_cpus(write, tmp_path):
     result, found = check(chain(), write(runs, tmp_path))
     assert (found, result.samples) == ([], 4)
     assert result.accuracy == pytest.approx(result.engine.simulated_accuracy, abs=2e-3)
-    assert 0.98 < result.engine.to_simulation < 1
+    assert result.engine.simulated_accuracy < result.engine.to_simulation < 1
 
 
 def test_fp16_rounding_between_kernels_is_no_finding(debug_model, tmp_path):

@@ -3,8 +3,10 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from trtregions.accuracy import faults
+from trtregions.accuracy.blind_spots import STORED_WEIGHTS, BlindSpot, blind_spots
 from trtregions.accuracy.options import MeasureOptions
 from trtregions.accuracy.originals import original_weights
 from trtregions.accuracy.plausibility import require_plausible
@@ -20,6 +22,15 @@ from trtregions.simulate.simulator import Simulator
 _BATCHES_TO_VET = 4
 
 
+class FloatReference(NamedTuple):
+    """The float model's outputs, and what the user should know of them."""
+
+    outputs: ReferenceOutputs
+    plan: Plan  # that is measured, with the reference's weights where it has only codes
+    notes: list[str]
+    blind_spots: list[BlindSpot]
+
+
 def reference_for(
     plan: Plan,
     reference: Graph | None,
@@ -27,12 +38,11 @@ def reference_for(
     split: Split,
     options: MeasureOptions,
     survey: faults.Survey | None = None,
-) -> tuple[ReferenceOutputs, Plan, list[str]]:
+) -> FloatReference:
     """Run the float model that `plan` is to be measured against.
 
-    Without `reference`, that is the plan's own model with nothing rounded. The results are its
-    outputs, the plan with the reference's weights where it has only codes, and notes for the user.
-    A `survey` is for a plan that computes what the reference does, and is filled on the way.
+    Without `reference`, that is the plan's own model with nothing rounded. A `survey` is for a plan
+    that computes what the reference does, and is filled on the way.
     """
     notes = [*samples.notes, *filter(None, [options.device_note])]
     has_codes = bool(plan.model.stored_weights)
@@ -42,16 +52,14 @@ def reference_for(
     simulator = Simulator.exact(lift(reference) if reference else plan)
     twin = functools.partial(Simulator.exact(plan).run, watch=survey.watch) if survey else None
     outputs = ReferenceOutputs(simulator, plan.graph, samples, split, options, twin)
+    spots = blind_spots(outputs, plan)
     if has_codes and reference:
         plan = _with_original_weights(plan, simulator.plan, outputs, split.scales[:2])
-    elif has_codes:
-        notes.append(
-            "Weights are stored quantized, so what they have lost does not show. "
-            "Give the float model with --reference."
-        )
+    elif has_codes and not (outputs.metric and outputs.metric.takes_data):  # Labels show it.
+        spots.append(STORED_WEIGHTS)
     if reference and is_quantized(reference):
         notes.append("The reference has Q/DQ itself, and was run without it.")
-    return outputs, plan, notes
+    return FloatReference(outputs, plan, [*notes, *outputs.measure.notes], spots)
 
 
 def _with_original_weights(

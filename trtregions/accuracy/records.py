@@ -4,6 +4,15 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class OutputError:
+    """The absolute differences from the float model's values, in the output's own units."""
+
+    mean: float
+    p99: float
+    max: float
+
+
+@dataclass(frozen=True)
 class OutputAccuracy:
     """The accuracy of one output, or of one part of it."""
 
@@ -12,7 +21,8 @@ class OutputAccuracy:
     accuracy: float  # the mean over the samples
     worst: float  # of one sample
     top1: float | None
-    low: float | None = None  # the one-sided 95% bound on `accuracy`
+    low: float | None  # the one-sided 95% bound on `accuracy`
+    error: OutputError
 
 
 @dataclass(frozen=True)
@@ -54,4 +64,4 @@ class TaskAgreement:
     worst_class: int | None
     kept: float | None  # the share of the float model's objects that are matched
     score_drift: float | None  # the mean change in the score of a matched object
-    is_damaged: bool  # whether a fifth of a class, or a tenth of the objects, is lost
+    is_damaged: bool  # whether it misses its kind's default floor

@@ -14,6 +14,7 @@ from trtregions.errors import InputError
 from trtregions.graph.constants import Array
 from trtregions.graph.dtypes import FP16_MAX
 from trtregions.graph.model import Graph
+from trtregions.metrics.absolute_errors import AbsoluteErrors
 from trtregions.metrics.measure import Measure
 from trtregions.metrics.metric import Case
 from trtregions.metrics.scores import MetricValues, Scores
@@ -24,6 +25,7 @@ from trtregions.simulate.simulator import Simulator
 from trtregions.text.phrases import listing
 
 _FAR_FROM_OVERFLOW = FP16_MAX / 8
+_REVISION = 2  # of the measure. Scores that a stopped run stored under another are made again.
 
 
 class ReferenceOutputs:
@@ -53,21 +55,26 @@ class ReferenceOutputs:
         outputs = {name: other for name, other in outputs.items() if name in judged}
         outputs |= {name: name for name in self.reach.ends}
 
+        def own(batch: Batch) -> Batch:
+            return {name: batch[other] for name, other in inputs.items()}
+
+        def renamed(found: Batch) -> Batch:
+            return {name: found[other] for name, other in outputs.items() if other in found}
+
         def run(index: int) -> Batch:
             batch = samples[index]
-            own = {name: batch[other] for name, other in inputs.items()}
             found = twin(batch) if twin and index not in split.test else None
             if not found or _has_broken(found):
                 survey = Survey(reference.plan)
-                found = reference.run(own, survey.watch if twin else None)
+                found = reference.run(own(batch), survey.watch if twin else None)
                 if _has_broken(found):
-                    raise NotFiniteError(reference, own)
+                    raise NotFiniteError(reference, own(batch))
                 if twin and survey.peak > _FAR_FROM_OVERFLOW:
                     twin(batch)
-            return {name: found[other] for name, other in outputs.items() if other in found}
+            return renamed(found)
 
         def runs() -> Iterator[tuple[Batch, Batch]]:
-            return ((samples[index], self.expected(index)) for index in split.steering)
+            return ((samples[index], self.expected(index)) for index in self.distinct)
 
         for found in parallel_map(run, self._places):
             self._spool.append(found)
@@ -81,12 +88,20 @@ class ReferenceOutputs:
             )
         tensors = {name: offered[other] for name, other in outputs.items() if other in offered}
         sized = graph.with_input_shapes(samples.shapes(inputs))
-        self.measure = Measure(sized, tensors, samples, runs, options.task)
+        self.measure = Measure(
+            sized, tensors, samples, runs, lambda b: renamed(reference.run(own(b))), options.task
+        )
+
+    @functools.cached_property
+    def distinct(self) -> list[int]:
+        """The batches that may steer a choice, without their copies."""
+        steering = self.split.steering
+        return [steering[i] for i in np.unique(self.samples.groups(steering), return_index=True)[1]]
 
     @functools.cached_property
     def digest(self) -> str:
         """A value that differs wherever a score against this reference would."""
-        return f"{self._spool.digest()} {self.task}"
+        return f"{self._spool.digest()} {self.task} {_REVISION}"
 
     def expected(self, index: int) -> Batch:
         """Return the reference's outputs for one batch."""
@@ -109,26 +124,36 @@ class ReferenceOutputs:
         return self.score_outputs(batches, parallel_map(run, batches))
 
     def score_outputs(self, batches: Sequence[int], outputs: Iterable[Batch]) -> Scores:
-        """Score the outputs that some model gave for these batches."""
-        pieces, cases, values, sizes = [], [], [], []
+        """Score the outputs that some model gave for these batches. Copies count once."""
+        pieces, cases, values = [], [], []
+        errors, metric = [AbsoluteErrors() for _ in self.measure.parts], self.metric
         for index, actual in zip(batches, outputs, strict=True):
-            case = self.case(index, actual)
-            pieces.append(self.measure.compare(index, case.data, case.expected, actual))
-            if self.metric and self.metric.sees_all:
-                cases.append(case._replace(data=case.data if self.metric.takes_data else {}))
-            elif self.metric:
-                values.append(self.metric.of_batch(case))
-                sizes.append(case.samples)
-        scores = Scores.joined(pieces)
-        if not self.metric:
+            pieces.append(self.measure.compare(index, self.expected(index), actual, errors))
+            if metric and metric.sees_all:
+                case = self.case(index, actual)
+                cases.append(case._replace(data=case.data if metric.takes_data else {}))
+            elif metric:
+                values.append(metric.of_batch(self.case(index, actual)))
+        scores = self._without_copies(Scores.joined(pieces))._replace(errors=errors)
+        if not metric:
             return scores
-        own = self.metric.of_all(cases) if cases else MetricValues(*map(np.array, (values, sizes)))
-        return scores._replace(metric=own)
+        groups = self.samples.groups(batches)
+        if cases:
+            return scores._replace(metric=metric.of_all(cases, groups))
+        means = np.bincount(groups, values) / np.bincount(groups)
+        return scores._replace(metric=MetricValues(means, np.ones(len(means), int)))
 
     def case(self, index: int, actual: Batch) -> Case:
         """Return what a metric gets for a model's outputs on one batch."""
-        batch = self.samples[index]
-        return Case(self.expected(index), actual, batch, self.samples.rows(batch))
+        return Case(self.expected(index), actual, self.samples[index])
+
+    def _without_copies(self, scores: Scores) -> Scores:
+        """Merge the scores of copies. Of test batches, leave out copies of samples that steered."""
+        groups = self.samples.originals[scores.numbers]
+        if set(scores.batches.tolist()) <= set(self.split.test):
+            groups[np.isin(groups, list(self.samples.content(self.split.steering)))] = -1
+        is_distinct = groups.min() >= 0 and len(set(groups.tolist())) == len(groups)
+        return scores if is_distinct else scores.merged(groups)
 
 
 def is_broken(array: Array, expected: Array) -> bool:

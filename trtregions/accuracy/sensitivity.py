@@ -157,7 +157,7 @@ def _weights_by_metric(
     runs = parallel_map(lambda index: simulator.run(reference.samples[index]), batches)
     for index, actual in zip(batches, runs, strict=True):
         case = reference.case(index, actual)
-        by_part = measure.compare(index, case.data, case.expected, actual).by_part.mean(0)
+        by_part = measure.compare(index, case.expected, actual).by_part.mean(0)
         for name, total in lost.items():
             healed = case._replace(actual=actual | {name: case.expected[name]})
             own = by_part[[part.output == name for part in measure.parts]]

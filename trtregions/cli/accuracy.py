@@ -7,6 +7,7 @@ import click
 import trtregions
 from trtregions.cli import flags, output
 from trtregions.cli.progress import shown_progress
+from trtregions.errors import InputError
 
 _ABOUT_THE_ENGINE = ("engine_outputs", "on_engine", "save_debug_model")
 
@@ -20,8 +21,7 @@ _ABOUT_THE_ENGINE = ("engine_outputs", "on_engine", "save_debug_model")
     "--fail-under",
     type=float,
     metavar="0.99",
-    help="Exit with 1 below this accuracy, or if a fifth of a class or a "
-    "tenth of the objects is lost.",
+    help="Exit with 1 below this accuracy, or if the task misses its default floor.",
 )
 @flags.fail_on
 @click.option(
@@ -46,6 +46,8 @@ def command(model: str, **given: Any) -> None:
     with shown_progress() as progress:
         result = trtregions.measure_accuracy(model, progress=progress, **settings)
     floor = given["fail_under"]
+    if floor and result._blind_spot:
+        raise InputError(f"--fail-under cannot be checked. {result._blind_spot}")
     output.editing_report(result, given).accuracy(result, floor)
     output.write_html(result, given["html"] if result.accuracy is not None else None)
     is_low = result.accuracy is None or not (floor is None or result.accuracy >= floor)

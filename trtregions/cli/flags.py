@@ -244,7 +244,7 @@ min_agreement = click.option(
     type=float,
     metavar="0.95",
     help="A floor on the task's figure: top-1, the worst class's IoU, or the F1 of boxes. Beside "
-    "an accuracy floor, the default is 0.8 for masks and 0.9 for detections; 0 turns that off.",
+    "an accuracy floor, the default is 0.9, or 0.85 for tokens and 0.8 for masks; 0 turns it off.",
 )
 
 
@@ -269,7 +269,7 @@ def data(flag: str, required: bool = False) -> Callable[[Any], Any]:
         ),
         click.option(
             "--preprocess",
-            metavar="imagenet|yolo|FILE",
+            metavar="imagenet|yolo|yolox|raw|FILE",
             help="How images become inputs. FILE is a Hugging Face preprocessor_config.json or a "
             "DeepStream nvinfer configuration.",
         ),

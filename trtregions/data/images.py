@@ -26,7 +26,7 @@ _CHANNELS = (3, 1)
 class Images:
     """A folder of images, and how each becomes the model's input.
 
-    `preprocess` is "imagenet", "yolo" or a file, and the other fields overrule it. `mean` and `std`
+    `preprocess` is a preset or a file, and the other fields overrule it. `mean` and `std`
     are for pixels from 0 to 1, unless any of their numbers is above 1.
     """
 

@@ -76,4 +76,6 @@ PRESETS = {
         "crop", in_pixels(0.485, 0.456, 0.406), in_pixels(0.229, 0.224, 0.225), kept=224 / 256
     ),
     "yolo": Preprocessing("letterbox"),
+    "yolox": Preprocessing("letterbox", std=(1.0,), is_bgr=True, is_centred=False),
+    "raw": Preprocessing(std=(1.0,)),
 }

@@ -14,6 +14,7 @@ from itertools import combinations, pairwise
 import numpy as np
 import onnx
 
+from trtregions.data.copies import originals
 from trtregions.data.decoding import DECODING_NOTE, Decoding
 from trtregions.data.extras import by_sample, joined
 from trtregions.data.sources import Column, Data, Group, groups
@@ -61,6 +62,11 @@ class Samples:
             )
         if left:
             self.notes.append(f"The last {left} samples fill no batch, and were left out.")
+        if copies := len(self.originals) - len(set(self.originals)):
+            self.notes.append(
+                f"{copies} of the {len(self.originals)} samples are copies or near copies of "
+                "others. Each counts once with its original."
+            )
 
     def __len__(self) -> int:
         return len(self._spool)
@@ -71,6 +77,25 @@ class Samples:
     @functools.cached_property
     def digest(self) -> str:
         return self._spool.digest()
+
+    @functools.cached_property
+    def originals(self) -> Array:
+        """For each sample, the number of the first that it is a copy or a near copy of."""
+        return originals(
+            [a[row] if a.shape[:1] == (rows,) else a for a in map(batch.__getitem__, self.inputs)]
+            for batch in map(self.__getitem__, range(len(self)))
+            for rows in [self.rows(batch)]
+            for row in range(rows)
+        )
+
+    def content(self, batches: Iterable[int]) -> frozenset[int]:
+        """Return the originals of these batches' samples."""
+        return frozenset(self.originals[self.numbers(batches)].tolist())
+
+    def groups(self, batches: Iterable[int]) -> list[int]:
+        """Return a number for each batch, counted from 0. Batches of the same content share one."""
+        found: dict[frozenset[int], int] = {}
+        return [found.setdefault(self.content([index]), len(found)) for index in batches]
 
     @property
     def sequences(self) -> list[list[int]]:

@@ -2,9 +2,11 @@
 
 import math
 import random
+from collections import defaultdict
 from typing import NamedTuple
 
 from trtregions.data.samples import Samples
+from trtregions.errors import InputError
 
 TEST_SHARE = 1 / 4
 _MOST_SAMPLES_FOR_SCALES = 128
@@ -28,15 +30,28 @@ class Split(NamedTuple):
 
 
 def split(samples: Samples) -> Split:
-    """Set a quarter aside as test samples. Two thirds of the rest set scales."""
-    order, rows = samples.sequences, samples.rows(samples[0])
+    """Set a quarter aside as test samples. Two thirds of the rest set scales.
+
+    Copies stay on one side. Data that has only copies to test on is refused.
+    """
+    sequences, related = samples.sequences, defaultdict[int, list[int]](list)
+    for group, own in zip(samples.groups(own[0] for own in sequences), sequences, strict=True):
+        related[group] += own
+    order, rows = list(related.values()), samples.rows(samples[0])
     random.Random(0).shuffle(order)  # Data is often sorted, or cycles through its classes.
     tests = max(round(len(order) * TEST_SHARE), 1) if order[1:] else 0
     rest = order[: len(order) - tests]
     scales = min(math.ceil(len(rest) * 2 / 3), max(_MOST_SAMPLES_FOR_SCALES // rows, 1))
     judged = max(len(rest) - scales, math.ceil(_FEWEST_SAMPLES_TO_JUDGE / rows))
     parts = rest[:scales], rest[-judged:], order[len(rest) :]
-    return Split(*(sorted(batch for sequence in part for batch in sequence) for part in parts))
+    found = Split(*(sorted(batch for own in part for batch in own) for part in parts))
+    if sequences[1:] and samples.content(found.test) <= samples.content(found.steering):
+        raise InputError(
+            f"The {len(samples.originals)} samples are copies or near copies of only "
+            f"{len(set(samples.originals))}, so none is left to test the result on. Give samples "
+            "that differ; 32 or more are usual."
+        )
+    return found
 
 
 def unsplit(samples: Samples) -> Split:

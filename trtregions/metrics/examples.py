@@ -16,7 +16,11 @@ class Examples(NamedTuple):
     graph: Graph
     tensors: Mapping[str, str]  # each output's tensor in `graph`
     samples: Sequence[Batch]  # of one sample each, with the batch axis kept
-    has_fixed_inputs: bool  # whether all inputs had the same shapes
+    inputs: Sequence[Mapping[str, tuple[int, ...]]]  # the shapes of each sample's batch
+
+    @property
+    def has_fixed_inputs(self) -> bool:
+        return len({tuple(shape[1:] for shape in own.values()) for own in self.inputs}) == 1
 
     def arrays(self, output: str) -> list[Array]:
         return [sample[output] for sample in self.samples]

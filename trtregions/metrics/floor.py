@@ -1,7 +1,7 @@
 """Defines the floors, and the one test of whether a plan is accurate enough."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from trtregions.metrics.bounds import CONFIDENCE, Observations
 from trtregions.metrics.scores import MetricValues, Scores
-from trtregions.metrics.tasks.tally import FIGURES, ROUNDING, USUAL_FLOORS
+from trtregions.metrics.tasks.tally import FIGURES, KL, ROUNDING, USUAL_FLOORS
 
 USUAL_ACCURACY = 0.99
 _LEAST_ROOM = 1e-3
@@ -33,7 +33,15 @@ class Demand(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"{'The default ' if self.is_usual else ''}{self.flag} {self.least:g}"
+        limit = f"limit of {-self.least:g}" if self.name == KL else f"{self.flag} {self.least:g}"
+        return f"the default {limit}" if self.is_usual else limit
+
+    @property
+    def state(self) -> str:
+        """The figure, as a clause."""
+        return (
+            f"{self.name} is {abs(self.figure.mean) if self.name == KL else self.figure.mean:.5g}"
+        )
 
 
 @dataclass(frozen=True)
@@ -55,15 +63,13 @@ class Floor:
             found += [
                 Demand("accuracy", "--min-accuracy", f, self.accuracy) for f in scores.figures()
             ]
-        is_usual = self.agreement is None and not scores.metric
-        least = USUAL_FLOORS.get(tally.kind) if tally and is_usual else self.agreement
-        if not tally or not least:
-            return found
-        figures = [(FIGURES[tally.kind], tally.agreement(group), group) for group in tally.groups]
-        if is_usual and (recall := tally.recall()):
-            figures.append(("the share of the objects that are kept", recall, 0))
-        flag = "--min-agreement"
-        return found + [Demand(name, flag, f, least, is_usual, g) for name, f, g in figures]
+        flag, least = "--min-agreement", self.agreement
+        if tally and least is None and not scores.metric:
+            found += [Demand(n, flag, f, low, True, g) for n, f, low, g in tally.usual_limits()]
+        elif tally and least:
+            name = FIGURES[tally.kind]
+            found += [Demand(name, flag, tally.agreement(g), least, group=g) for g in tally.groups]
+        return found
 
     def missed(self, scores: Scores) -> Demand | None:
         """Return the demand that is missed by most, if any is."""
@@ -74,7 +80,7 @@ class Floor:
         """Say which figure is below its floor, if any is."""
         if not (worst := self.missed(scores)):
             return None
-        return f"{worst.name} is {worst.figure.mean:.4f}, below {worst.flag} {worst.least:g}"
+        return f"{worst.state}, which misses {worst.label}"
 
     def is_met(self, scores: Scores) -> bool:
         """Tell whether every figure meets its floor with the margin that so few samples need."""
@@ -85,16 +91,32 @@ class Floor:
         shown = ((demand, self._shown(demand, scores)) for demand in self.demands(scores))
         return [(d, low) for d, low in shown if d.shortfall > 0 or low < d.least - ROUNDING]
 
+    def allowing(self, searched: Scores | None, tested: Scores | None) -> dict[str, float]:
+        """Return the flags that refused a plan with these scores, and values that would not."""
+        flags = {demand.flag for demand, _ in self.unmet(searched)} if searched else set()
+        flags |= {d.flag for d in self.demands(tested) if d.shortfall > 0} if tested else set()
+        given = replace(
+            self, agreement=1.0
+        )  # Unlike a usual floor, one that is given has a margin.
+        lows = [(d, self._shown(d, searched)) for d in given.demands(searched)] if searched else []
+        lows += [(d, d.figure.mean) for d in given.demands(tested)] if tested else []
+        return {flag: min(low for d, low in lows if d.flag == flag) for flag in sorted(flags)}
+
     def watched_groups(self, scores: Scores) -> tuple[list[int], float]:
         """Return the task's groups that need a ranking of their own, and what their loss weighs.
 
-        Top-1 follows the built-in measure. A small class or a few objects need not.
+        A small class or a few objects need not follow the built-in measure. Top-1 does, unless the
+        measure is met and only close calls change.
         """
-        demands = [demand for demand, _ in self.unmet(scores) if demand.group is not None]
-        if not demands or not scores.task or scores.task.kind not in USUAL_FLOORS:
+        unmet = [demand for demand, _ in self.unmet(scores)]
+        demands = [demand for demand in unmet if demand.group is not None]
+        if not demands or not scores.task:
+            return [], 0.0
+        if scores.task.kind in ("classes", "tokens") and len(demands) < len(unmet):
             return [], 0.0
         accuracy = USUAL_ACCURACY if self.accuracy is None or scores.metric else self.accuracy
-        rooms = [max(1 - least, _LEAST_ROOM) for least in (accuracy, demands[0].least)]
+        agreement = self.agreement or USUAL_FLOORS[scores.task.kind]
+        rooms = [max(1 - least, _LEAST_ROOM) for least in (accuracy, agreement)]
         return sorted({demand.group or 0 for demand in demands}), rooms[0] / rooms[1]
 
     def _shown(self, demand: Demand, scores: Scores) -> float:

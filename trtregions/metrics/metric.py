@@ -19,12 +19,11 @@ _MOST_FOLDS = 16
 
 
 class Case(NamedTuple):
-    """What a metric gets of one batch, and how many samples that holds."""
+    """What a metric gets of one batch."""
 
     expected: Batch
     actual: Batch
     data: Batch
-    samples: int
 
 
 class UserMetric:
@@ -45,7 +44,7 @@ class UserMetric:
 
     def of_batch(self, case: Case) -> float:
         """Return the metric of one batch."""
-        return self._call([_copy(side) for side in case[:3]])
+        return self._call([_copy(side) for side in case])
 
     def change(self, before: Case, after: Case) -> float:
         """Return how much the metric of a batch rises. It is 0 where that is not defined."""
@@ -54,14 +53,18 @@ class UserMetric:
         except InputError:  # PSNR, for one, is infinite for equal outputs.
             return 0.0
 
-    def of_all(self, cases: Sequence[Case]) -> MetricValues:
+    def of_all(self, cases: Sequence[Case], groups: Sequence[int]) -> MetricValues:
         """Return values whose mean is the metric of all batches, and whose spread is its error.
 
-        They are the jackknife's pseudo-values: each leaves one fold of the batches out.
+        They are the jackknife's pseudo-values: each leaves one fold of the batches out. Copies
+        have the same number in `groups`, which count from 0.
         """
-        whole, count = self._on(cases), min(len(cases), _MOST_FOLDS)
-        sizes = np.array([sum(case.samples for case in cases[i::count]) for i in range(count)])
-        rests = [[case for i, case in enumerate(cases) if i % count != n] for n in range(count)]
+        whole, count = self._on(cases), min(max(groups) + 1, _MOST_FOLDS)
+        sizes, numbered = (
+            np.bincount(np.unique(groups) % count),
+            list(zip(groups, cases, strict=True)),
+        )
+        rests = [[case for i, case in numbered if i % count != n] for n in range(count)]
         try:
             without = np.array([self._on(rest) for rest in rests if rest])
         except InputError:  # It is undefined on less, as AUC is without a positive: no bound.
@@ -74,7 +77,7 @@ class UserMetric:
         return found if is_centred else MetricValues(values + whole - values.mean(), sizes)
 
     def _on(self, cases: Sequence[Case]) -> float:
-        sides = zip(*(case[:3] for case in cases), strict=True)
+        sides = zip(*cases, strict=True)
         return self._call([list(map(_copy, side)) for side in sides])
 
     def _call(self, arguments: list[Any]) -> float:

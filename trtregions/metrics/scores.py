@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trtregions.graph.constants import Array
+from trtregions.metrics.absolute_errors import AbsoluteErrors
 from trtregions.metrics.bounds import Observations, lowest_bound
 from trtregions.metrics.tasks.tally import Tally
 
-# In place of a number of labels
-MEASURED, REPEATED = 0, -1
+# In place of a number of labels. A part is absent where it is empty, or the whole batch's.
+MEASURED, ABSENT = 0, -1
 _NEARLY_ONE = 0.9  # A metric above this, and never above 1, is taken for one such as a cosine.
 
 
@@ -18,15 +19,15 @@ class MetricValues(NamedTuple):
     """The user's metric on each batch, or on each share of the data."""
 
     values: Array
-    samples: Array  # behind each value
+    batches: Array  # behind each value. Each is one sample, since its rows may fail together.
 
     def observations(self) -> Observations:
-        """Return them for a bound. Values that count whole samples, as top-1 does, are counts."""
+        """Return them for a bound. Values that count whole batches, as top-1 may, are counts."""
         for whole in (1.0, 100.0):
-            right = self.values / whole * self.samples
+            right = self.values / whole * self.batches
             is_count = np.allclose(right, right.round(), atol=1e-6, rtol=2e-7) and right.max() > 0.5
-            if is_count and right.min() >= 0 and (right.round() <= self.samples).all():
-                is_right = np.arange(self.samples.sum()) < right.round().sum()
+            if is_count and right.min() >= 0 and (right.round() <= self.batches).all():
+                is_right = np.arange(self.batches.sum()) < right.round().sum()
                 return Observations(is_right * whole, np.ones(len(is_right)), whole)
         is_likeness = bool(self.values.mean() > _NEARLY_ONE and self.values.max() <= 1)
         return Observations(self.values, is_likeness=is_likeness)
@@ -36,21 +37,41 @@ class Scores(NamedTuple):
     """How close a model's outputs are to a reference's."""
 
     batches: Array  # of each sample
+    numbers: Array  # each sample's place in the data
     by_part: Array  # the built-in measure, by sample and part of an output
-    labels: Array  # how many each of those counted; REPEATED where a batch has one value in all
+    labels: Array  # how many each of those counted
     top1: dict[str, Array]  # by sample, for each output of class scores
     task: Tally | None = None
     metric: MetricValues | None = None
+    errors: Sequence[AbsoluteErrors] = ()  # of each part
 
     @classmethod
     def joined(cls, pieces: Sequence["Scores"]) -> "Scores":
-        """Return the scores of all these samples, without a metric."""
-        batches, by_part, labels = (np.concatenate([p[i] for p in pieces]) for i in range(3))
+        """Return the scores of all these samples, without a metric or errors."""
+        a, b, by_part, labels = (np.concatenate([p[i] for p in pieces]) for i in range(4))
         top1 = {name: np.concatenate([p.top1[name] for p in pieces]) for name in pieces[0].top1}
         tallies = [piece.task for piece in pieces if piece.task]
         counts = np.concatenate([tally.counts for tally in tallies]) if tallies else None
         task = None if counts is None else Tally(tallies[0].kind, counts)
-        return cls(batches, by_part, labels, top1, task)
+        return cls(a, b, by_part, labels, top1, task)
+
+    def merged(self, groups: Array) -> "Scores":
+        """Return one sample for each group, with the mean of its members. Group -1 is left out."""
+        members = [np.flatnonzero(groups == group) for group in dict.fromkeys(groups[groups >= 0])]
+
+        def means(values: Array) -> Array:
+            return np.array([values[own].mean(0) for own in members])
+
+        firsts, is_there = [own[0] for own in members], self.labels != ABSENT
+        losses = means((1 - self.by_part) * is_there) / np.maximum(means(is_there), 1e-12)
+        return self._replace(
+            batches=self.batches[firsts],
+            numbers=self.numbers[firsts],
+            by_part=1 - losses,
+            labels=np.array([self.labels[own].max(0) for own in members]),
+            top1={name: means(shares) for name, shares in self.top1.items()},
+            task=self.task and self.task._replace(counts=means(self.task.counts)),
+        )
 
     @property
     def means(self) -> Array:
@@ -78,20 +99,20 @@ class Scores(NamedTuple):
         """Return the observations of the built-in measure, for each part."""
         found = []
         for values, labels in zip(self.by_part.T, self.labels.T, strict=True):
-            own = labels != REPEATED
+            own = (labels != ABSENT) | (labels == ABSENT).all()
             counts = np.full(own.sum(), labels[own].mean()) if labels.max() > MEASURED else None
             found.append(Observations(values[own], counts, is_likeness=True))
         return found
 
     def to_json(self) -> list[Any]:
-        """Return what `from_json` reads. A metric's values are never stored."""
+        """Return what `from_json` reads. A metric's values and the errors are never stored."""
         top1 = {name: shares.tolist() for name, shares in self.top1.items()}
         task = self.task and [self.task.kind, self.task.counts.tolist()]
-        return [self.batches.tolist(), self.by_part.tolist(), self.labels.tolist(), top1, task]
+        return [*(array.tolist() for array in self[:4]), top1, task]
 
     @classmethod
     def from_json(cls, stored: list[Any]) -> "Scores":
-        batches, by_part, labels, top1, task = stored
-        top1 = {name: np.array(shares) for name, shares in top1.items()}
+        batches, numbers, by_part, labels = map(np.array, stored[:4])
+        top1, task = {name: np.array(shares) for name, shares in stored[4].items()}, stored[5]
         tally = Tally(task[0], np.array(task[1])) if task else None
-        return cls(np.array(batches), np.array(by_part), np.array(labels), top1, tally)
+        return cls(batches, numbers, by_part, labels, top1, tally)

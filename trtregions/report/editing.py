@@ -42,11 +42,7 @@ class EditingTerminal(Screen):
                 self._field(label, text)
         for note in result.notes:
             self._field("Note", note)
-        rows = [
-            [words.part(found), f"{found.accuracy:.4f}", f"{found.worst:.4f}"]
-            for found in sorted(result.outputs, key=lambda found: found.accuracy)
-        ]
-        self._short_table(["Output", "Accuracy", "Worst sample"], rows)
+        self._short_table(words.OUTPUT_HEADER, words.output_rows(result.outputs))
         self._short_table(words.CLASS_HEADER, words.class_rows(result.task))
         saves = f"and the time that it saves, estimated for {result.gpu}"
         self._losses(f"Pairs by the loss that each causes alone, {saves}", result.sensitivity, True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import astuple
 from typing import TYPE_CHECKING
 
 from trtregions.qdq.formats import WRITABLE
@@ -22,6 +24,7 @@ _TIMINGS = {
     "same": "the tuned model is as fast as the FP16 model without Q/DQ",
     None: "measured, but there is no build of the FP16 model to compare with",
 }
+OUTPUT_HEADER = ["Output", "Accuracy", "Worst sample", "Mean error", "99%", "Largest"]
 CLASS_HEADER = ["Class", "IoU", "At least", "Positions"]
 
 
@@ -77,6 +80,9 @@ def chosen(result: Tuning | Quantization) -> FrontierPoint:
 def background(result: Tuning | Quantization) -> list[tuple[str, str]]:
     """Return what the answer rests on, as labels and texts."""
     found = _task_fields(result)[:1] if result.accuracy is not None else []
+    if worst := min(result.outputs, key=lambda each: each.accuracy, default=None):
+        error, own = worst.error, f"in the units of {part(worst)}"
+        found.append(("Error", f"{error.mean:.3g} on average, {error.max:.3g} at most, {own}"))
     if isinstance(result, Tuning):
         return [*found, ("Timing", _TIMINGS[result.fp16_verdict] if result.timed else _UNTIMED)]
     notes = result.estimate.notes if result.estimate and not result.timed else ()
@@ -148,6 +154,15 @@ def engine_check(check: EngineCheck) -> str:
         f"the figures are for the outputs from {check.source}. On the CPU the accuracy is "
         f"{check.simulated_accuracy:.4f}, and {outcome}."
     )
+
+
+def output_rows(outputs: Sequence[OutputAccuracy]) -> list[list[str]]:
+    """Return a row for each part of the outputs, the worst first. Errors are in its own units."""
+    return [
+        [part(each), f"{each.accuracy:.4f}", f"{each.worst:.4f}"]
+        + [f"{error:.3g}" for error in astuple(each.error)]
+        for each in sorted(outputs, key=lambda each: each.accuracy)
+    ]
 
 
 def part(output: OutputAccuracy) -> str:

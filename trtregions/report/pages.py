@@ -156,12 +156,14 @@ def _accuracy(result: AccuracyReport) -> Page:
         "notes": list(map(visible, (*notes, *result.notes))),
         "warnings": list(map(visible, result.warnings)),
         "figures": accuracy_figures(result),
-        "signals": [["Output", "Mean", "Worst"]]
-        + [
-            [visible(editing_words.part(o)), f"{o.accuracy:.4f}", f"{o.worst:.4f}"]
-            for o in sorted(result.outputs, key=lambda found: found.accuracy)
-        ]
-        + [[visible(f"IoU of {name}"), iou, ""] for name, iou, *_ in classes],
+        "signals": [
+            ["Output", "Mean", "Worst", "Mean error"],
+            *(
+                [visible(name), *cells[:3]]
+                for name, *cells in editing_words.output_rows(result.outputs)
+            ),
+            *([visible(f"IoU of {name}"), iou, "", ""] for name, iou, *_ in classes),
+        ],
         "panes": [pane(result._attribution, result.findings, notable=worst)],
         "losses": list(map(card, result.sensitivity)),
     }

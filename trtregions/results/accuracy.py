@@ -56,7 +56,7 @@ def accuracy_report(
     every, scout = unsplit(samples), OverflowScout()
     try:
         say("running the float model")
-        outputs, plan, notes = reference_for(plan, reference, samples, every, options)
+        outputs, plan, notes, spots = reference_for(plan, reference, samples, every, options)
         say("running the model")
         simulator = Simulator(plan)
         scores = outputs.score(simulator, every.search, scout.watcher)
@@ -92,11 +92,13 @@ def accuracy_report(
         accuracy_low=scores.accuracy_low,
         task=task,
         warnings=(
+            *(spot.cause for spot in spots),
             *task_warnings(task),
             *sample_warnings(outputs, scores),
             *filter(None, [outputs.reach.warning]),
         ),
         _attribution=engine,
+        _blind_spot=spots[0].cause if spots else None,
     )
     if request.outputs is None and not request.run and request.debug_model is None:
         return report
@@ -145,12 +147,12 @@ def accuracy_of_both(
     reference = reference or next(floats, None)
     samples, first = _opened(a, data, options)
     second = lift(b) if b else with_halves(first.only([]), {})
-    outputs, _, notes = reference_for(first, reference, samples, unsplit(samples), options)
+    outputs, _, notes, spots = reference_for(first, reference, samples, unsplit(samples), options)
     scores = dict(zip("ab", map(Evaluator(outputs).score, (first, second)), strict=True))
     top1 = {side: found for side, own in scores.items() if (found := own.agreement) is not None}
     tasks = {side: task for side, own in scores.items() if (task := describe_task(outputs, own))}
     against = reference.label if reference else "A without its Q/DQ"
-    notes = [f"Accuracy is against {against}.", *notes]
+    notes = [f"Accuracy is against {against}.", *notes, *(spot.cause for spot in spots)]
     return Accuracies(
         {side: own.accuracy for side, own in scores.items()},
         {side: own.accuracy_low for side, own in scores.items()},

@@ -10,18 +10,21 @@ from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.records import TaskAgreement
 from trtregions.data.split import TEST_SHARE
 from trtregions.metrics.floor import Demand, Floor
+from trtregions.metrics.scores import Scores
 from trtregions.results.descriptions import describe_deployment
 from trtregions.results.edits import with_pairs
 from trtregions.results.frontier import Frontier
 from trtregions.results.shipping import command_notes
-from trtregions.results.tasks import describe_task, sample_warnings
+from trtregions.results.tasks import describe_outputs, describe_task, sample_warnings
 from trtregions.search.builds import Built
 from trtregions.search.final_test import FinalTest
 from trtregions.search.session import Outcome
 from trtregions.text.phrases import rounded_down
 
 _ONE_BATCH = "The data is one batch, so no sample was held out. Give more."
-_UNTESTED = dict.fromkeys(("accuracy", "accuracy_low", "task", "min_agreement", "samples_needed"))
+_UNTESTED: dict[str, Any] = dict.fromkeys(
+    ("accuracy", "accuracy_low", "task", "min_agreement", "samples_needed")
+) | {"outputs": ()}
 
 
 def shared_keys(
@@ -76,13 +79,14 @@ def _tested(
         )
     elif unproven := [d for d in demands if test.is_held_out and not _is_shown(d)]:
         demand = max(unproven, key=lambda d: d.figure.needed_for(d.least) or math.inf)
-        too_few, needed = _too_few(demand, len(scores.by_part))
+        too_few, needed = _too_few(demand, scores)
     fields = {
         "accuracy": scores.accuracy,
         "accuracy_low": _lowest([each.accuracy_low for each in runs]) if test.is_held_out else None,
         "task": task and _with_lowest_bounds(task, list(filter(None, earlier))),
         "min_agreement": next((each.least for each in demands if each.group is not None), None),
         "samples_needed": needed,
+        "outputs": describe_outputs(reference, scores, test.is_held_out and not test.refused),
     }
     return fields, warnings, too_few
 
@@ -102,11 +106,13 @@ def _is_shown(demand: Demand) -> bool:
     return demand.is_usual or (low is not None and low >= demand.least)
 
 
-def _too_few(demand: Demand, tests: int) -> tuple[str, int | None]:
+def _too_few(demand: Demand, scores: Scores) -> tuple[str, int | None]:
     """Say that a floor is not shown, and how many samples in all would show it."""
-    low = demand.figure.lower()
+    low, tests = demand.figure.lower(), len(scores.by_part)
+    batches = int(scores.metric.batches.sum()) if scores.metric and demand.group is None else tests
+    size = str(tests) if batches >= tests else f"{batches} of the batches"
     shown = "no bound" if low is None else f"a bound of {rounded_down(low, '.4f')} on {demand.name}"
-    text = f"Too few samples to show {demand.label}: the test on {tests} gives {shown}."
+    text = f"Too few samples to show {demand.label}: the test on {size} gives {shown}."
     if not (needed := demand.figure.needed_for(demand.least)):
         return f"{text} No number of such samples would, so ask for less.", None
     total = math.ceil(needed * tests / len(demand.figure.values) / TEST_SHARE)

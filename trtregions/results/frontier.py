@@ -105,13 +105,7 @@ def _is_beaten(point: Point, others: Sequence[Point], times: dict[Point, float])
 
 def _allowing(point: Point, ratio: float, floor: Floor) -> str | None:
     """Describe a plan that missed the floor, with the flags under which it would not."""
-    missed = floor.unmet(point.scores) if point.scores else []
-    missed += [(d, d.figure.mean) for d in floor.demands(point.missed)] if point.missed else []
-    lows: dict[str, float] = {}
-    for demand, low in missed:
-        if low < demand.least or demand.shortfall > 0:
-            lows[demand.flag] = min(low, lows.get(demand.flag, low))
-    if not lows:
+    if not (lows := floor.allowing(point.scores, point.missed)):
         return None
     flags = " ".join(f"{flag} {rounded_down(low, '.4f')}" for flag, low in lows.items())
     return (

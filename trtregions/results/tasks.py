@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trtregions.accuracy.records import ClassAgreement, OutputAccuracy, TaskAgreement
+from trtregions.accuracy.records import ClassAgreement, OutputAccuracy, OutputError, TaskAgreement
 from trtregions.accuracy.reference import ReferenceOutputs
 from trtregions.data.outliers import named, outlier_warnings
 from trtregions.metrics.bounds import highest_mean, lowest_bound
@@ -14,8 +14,11 @@ from trtregions.metrics.tasks.labels import LabelTask
 _GRAVE_LOSS, _TIMES_THE_MEDIAN, _FEWEST_SAMPLES = 0.05, 20, 4
 
 
-def describe_outputs(reference: ReferenceOutputs, scores: Scores) -> list[OutputAccuracy]:
-    """Return the built-in measure of each part of each output."""
+def describe_outputs(
+    reference: ReferenceOutputs, scores: Scores, has_bound: bool = True
+) -> list[OutputAccuracy]:
+    """Return the built-in measure and the errors of each part of each output."""
+    parts = zip(reference.measure.parts, scores.parts(), scores.errors, strict=True)
     return [
         OutputAccuracy(
             part.output,
@@ -23,9 +26,10 @@ def describe_outputs(reference: ReferenceOutputs, scores: Scores) -> list[Output
             figure.mean,
             float(figure.values.min()),
             float(scores.top1[part.output].mean()) if part.output in scores.top1 else None,
-            figure.lower(),
+            figure.lower() if has_bound else None,
+            OutputError(errors.mean, errors.quantile(0.99), errors.largest),
         )
-        for part, figure in zip(reference.measure.parts, scores.parts(), strict=True)
+        for part, figure, errors in parts
     ]
 
 
@@ -47,7 +51,7 @@ def describe_task(
     judged = tally.groups
     classes = [
         ClassAgreement(
-            *task.groups[g], tally.agreement(g).mean, bound([g]), int(found[g]), g in judged
+            *task.groups[g], tally.agreement(g).mean, bound([g]), round(found[g]), g in judged
         )
         for g in (np.flatnonzero(found).tolist() if task.kind == "masks" else ())
     ]
@@ -55,7 +59,7 @@ def describe_task(
         kind=task.kind,
         agreement=tally.agreement(worst).mean,
         low=bound(judged),
-        count=int(found[worst]),
+        count=round(found[worst]),
         kl=float(distance.sum() / found[worst]) if has_kl else None,
         kl_high=kl_high if has_bound else None,
         outputs=task.outputs,
@@ -69,9 +73,13 @@ def describe_task(
 
 
 def task_warnings(task: TaskAgreement | None) -> list[str]:
-    """Return a warning if a fifth of a class, or a tenth of the objects, is lost."""
+    """Return a warning if the task misses its default floor."""
     if not task or not task.is_damaged:
         return []
+    if task.kind in ("classes", "tokens"):
+        kl = "" if task.kl is None else f", and their KL divergence is {task.kl:.3f}"
+        top1 = f"their top-1 agreement with float is {task.agreement:.3f}"
+        return [f"The {task.kind} are damaged: {top1}{kl}."]
     if task.kind == "masks":
         return [f"Class {task.worst_class} is damaged: its IoU with float is {task.agreement:.3f}."]
     kept = "" if task.kept is None else f", and {task.kept:.1%} of its objects are kept"
@@ -85,12 +93,11 @@ def sample_warnings(reference: ReferenceOutputs, scores: Scores) -> Iterator[str
     losses = (1 - scores.by_part[:, (scores.labels <= MEASURED).all(0)]).max(1, initial=0)
     far = losses > max(_GRAVE_LOSS, _TIMES_THE_MEDIAN * np.median(losses))
     if not odd_inputs and len(losses) >= _FEWEST_SAMPLES and 0 < far.mean() <= 1 / 4:
-        numbers = np.array(samples.numbers(dict.fromkeys(scores.batches.tolist())))[far]
         yield (
-            f"{named(samples, numbers)} far less accurate than the rest: down to "
+            f"{named(samples, scores.numbers[far])} far less accurate than the rest: down to "
             f"{1 - losses.max():.4f}, where the median is {1 - np.median(losses):.4f}."
         )
-    if scores.task and scores.task.worst is None:
+    if scores.task and scores.task.worst is None and not reference.measure.finds_nothing:
         yield (
             f"The outputs are {scores.task.kind}, but the float model finds none in the samples "
             "that were scored, so the task has no figure. Give samples in which it does."

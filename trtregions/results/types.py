@@ -147,6 +147,7 @@ class AccuracyReport(Result):
     warnings: tuple[str, ...] = ()
     engine: EngineCheck | None = None  # With it, the figures above are a real engine's.
     _attribution: Attribution | None = field(default=None, repr=False, compare=False)
+    _blind_spot: str | None = field(default=None, repr=False, compare=False)  # why no gate holds
 
 
 @dataclass(frozen=True)
@@ -204,6 +205,7 @@ class Tuning(Result):
     samples_needed: int | None  # in all, where those given were too few to show a floor
     ship: Ship
     frontier: Sequence[FrontierPoint]  # the fastest first
+    outputs: Sequence[OutputAccuracy]  # on the test samples
     _next_faster: str | None = field(repr=False, compare=False)  # in words
     _too_few: str | None = field(repr=False, compare=False)  # the warning that says so
     _picture: SearchPicture = field(repr=False, compare=False)
@@ -244,6 +246,7 @@ class Quantization(Result):
     layers: Mapping[str, int]  # how many Conv and MatMul nodes have each format
     fallback_layers: Sequence[Exemption]  # that have 8 bits where 4 were asked for
     frontier: Sequence[FrontierPoint]  # the fastest first
+    outputs: Sequence[OutputAccuracy]  # on the test samples
     _next_faster: str | None = field(repr=False, compare=False)  # in words
     _was_chosen: bool = field(repr=False, compare=False)  # its precision, by `auto`
     _too_few: str | None = field(repr=False, compare=False)  # the warning that says so

@@ -164,7 +164,7 @@ class _Frontier:
             state = "with every layer that may be edited in float"
             advice = "check that the reference is this model's float original, loosen --keep"
         return AccuracyError(
-            f"{missed.label} cannot be met: {state}, {missed.name} is {missed.figure.mean:.6g}. "
+            f"{missed.label[0].upper()}{missed.label[1:]} cannot be met: {state}, {missed.state}. "
             f"No model was written. Please {advice}, or ask for less."
         )
 

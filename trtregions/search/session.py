@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from trtregions.accuracy.blind_spots import BlindSpot
 from trtregions.accuracy.evaluator import Evaluator
 from trtregions.accuracy.faults import Survey
 from trtregions.accuracy.float_reference import reference_for
@@ -78,11 +79,12 @@ class Session:
         self.say("running the float model", Stage.REFERENCE)
         self.say.expect(Stage.TEST)
         survey = Survey(plan) if is_twin else None
-        outputs, plan, notes = reference_for(
+        outputs, plan, notes, spots = reference_for(
             plan, reference, samples, split(samples), request.measure, survey
         )
         context.notes.extend(notes)
         context.warnings.extend(filter(None, [outputs.reach.warning]))
+        context.warnings.extend(_tolerated(spots, least, request))
         evaluator = Evaluator(outputs, self.journal, survey)
         has_floor = least is not None or request.min_agreement
         floor = evaluator.floor(least, request.min_agreement) if has_floor else None
@@ -150,6 +152,21 @@ class Session:
         )
         state = None if is_stream(output) else output.with_name(f"{output.name}.tune-state.json")
         return Journal(state, options, compiler, data_files)
+
+
+def _tolerated(spots: list[BlindSpot], least: float | None, request: Request) -> Iterator[str]:
+    """Yield each blind spot as a warning, or raise an InputError if a floor depends on it."""
+    has_accuracy = least is not None and (least > 0 or (least < 0 and bool(request.measure.metric)))
+    has_agreement = (
+        least is not None if request.min_agreement is None else request.min_agreement > 0
+    )
+    floors = {"--min-accuracy": has_accuracy, "--min-agreement": has_agreement}
+    for cause, flag in spots:
+        if floors[flag] if flag else any(floors.values()):
+            ways = " ".join(f"{s.flag} 0" for s in spots if s.flag and floors[s.flag])
+            rest = f" To go on without that check, pass {ways}." if flag else ""
+            raise InputError(f"{cause} No model was written.{rest}")
+        yield cause
 
 
 @contextmanager

@@ -44,6 +44,11 @@ def class_output(examples: Examples, name: str) -> ClassOutput | None:
     return _logits(examples, name) if example.ndim else None
 
 
+def has_head(examples: Examples, name: str) -> bool:
+    """Tell whether a Conv or a MatMul writes an output, with no activation after it."""
+    return _head(examples.graph, examples.tensors[name]) is not None
+
+
 def read_as(kind: str, examples: Examples, name: str) -> ClassOutput | None:
     """Return how to read an output that the user says is of this kind, if its shape allows that."""
     example, reason = examples.samples[0][name], "--task says so"
@@ -126,7 +131,7 @@ def _logits(examples: Examples, name: str) -> ClassOutput | None:
             return found._replace(reason="one of its scores stands out in each sample")
         is_head = classes > 1 and head and (head.has_bias or _reads_pool(graph, tensor))
         reason = "a linear layer writes one row for each sample"
-        return found._replace(reason=reason) if is_head else None
+        return found._replace(reason=reason) if is_head and not _is_steady(scores) else None
     if not head or classes > _MOST_MASK_CLASSES:
         return None
     if _vocabularies(graph) and head.has_bias and head.narrows and 1 < classes <= _MOST_TAGS:
@@ -202,6 +207,11 @@ def _is_peaked(scores: Array) -> bool:
     lead = (scores.max(1) - scores.mean(1)) / np.maximum(scores.std(1), 1e-12)
     is_likely = special.softmax(scores, 1).max(1).mean() > 0.3
     return bool(is_likely and lead.mean() > math.sqrt(2 * math.log(scores.shape[1])))
+
+
+def _is_steady(scores: Array) -> bool:
+    """Tell whether all rows are much the same, as the points of a face are. Class scores vary."""
+    return bool(len(scores) > 1 and 2 * scores.var(0, ddof=1).mean() < scores.var(1).mean())
 
 
 def _is_decided(scores: Array) -> bool:

@@ -1,6 +1,7 @@
 """Judges detections: decodes each side's boxes, and matches them one to one as sets."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ from scipy import special
 from trtregions.data.spool import Batch
 from trtregions.graph.constants import Array
 from trtregions.metrics.sets import Table, best_pairs
+from trtregions.metrics.tasks.grids import CELLS, Coding, Shapes
 from trtregions.metrics.tasks.tally import Counts
 
+THRESHOLD = 0.25  # the score from which YOLO's own examples draw a box
 _LEAST_IOU = 0.5  # of two boxes that match, or of which NMS keeps one
 _MOST_CANDIDATES, _MOST_OBJECTS = 3000, 1000
 
@@ -34,18 +37,25 @@ class Layout:
 
     table: Table
     spans: Mapping[str, range]  # each output's columns
-    boxes: range
+    boxes: Sequence[int]
     has_centres: bool  # and sizes, in place of corners
     scores: range  # one column, one for each class, or none
     labels: tuple[int, ...] = ()
     activation: str | None = None  # sigmoid or softmax, where the scores are logits
     background: int | None = None  # the score that means "no object"
     has_objectness: bool = False  # a first score, which multiplies the others
+    coding: Coding | None = None  # where the boxes are not decoded yet
+
+    def arranged(self, inputs: Shapes, sample: Batch) -> Batch:
+        """Return a sample's outputs in the form that `table` and `decode` read."""
+        return self.coding.grid.arranged(inputs, sample) if self.coding else sample
 
     def decode(self, sample: Batch) -> Detections:
         """Return every row of a sample, however low its score."""
         rows = self.table.rows(sample)
         boxes, scores = rows[:, self.boxes], rows[:, self.scores]
+        if self.coding:
+            boxes = self.coding.centred_boxes(rows, sample[CELLS])
         if self.has_centres:
             boxes = np.c_[boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2]
         if self.activation and len(rows):
@@ -82,9 +92,18 @@ class DetectionTask:
     def objects(self, sample: Batch) -> Detections:
         """Return what a user would take from a sample, the best first."""
         every = self.layout.decode(sample)
+        if coding := self.layout.coding:
+            every = every.where(coding.are_peaks(every.scores, sample[CELLS]))
         best = np.argsort(-every.scores, kind="stable")[:_MOST_CANDIDATES]
         found = every.where(best[every.scores[best] > self.threshold])
         return (_suppressed(found) if self.needs_nms else found).where(np.s_[:_MOST_OBJECTS])
+
+    def rows_of_objects(self, sample: Batch) -> Array:
+        """Return the rows that score above the threshold. No other is ever decoded."""
+        return np.flatnonzero(self.layout.decode(sample).scores > self.threshold)
+
+    def finds_any(self, samples: Iterable[Batch]) -> bool:
+        return any(len(self.rows_of_objects(sample)) for sample in samples)
 
     def tally(self, expected: Batch, actual: Batch) -> Array:
         """Return one sample's `Counts`."""
@@ -124,6 +143,13 @@ class DetectionTask:
                 shape = np.moveaxis(sample[name], axis, 0).shape
                 capped[name] = np.moveaxis(block.reshape(shape), 0, axis)
         return capped
+
+
+def spans_of(table: Table, sample: Batch) -> dict[str, range]:
+    """Return the columns that each output has in a table."""
+    widths = (table.block(sample, name).shape[1] for name in table.axes)
+    ends = itertools.pairwise([0, *itertools.accumulate(widths)])
+    return dict(zip(table.axes, itertools.starmap(range, ends), strict=True))
 
 
 def lowest_score(layout: Layout, sample: Batch) -> float | None:

@@ -10,10 +10,16 @@ from trtregions.graph import ops
 from trtregions.graph.constants import Array
 from trtregions.metrics.examples import Examples
 from trtregions.metrics.sets import Table
-from trtregions.metrics.tasks.detections import DetectionTask, Layout, lowest_score
+from trtregions.metrics.tasks.detections import (
+    THRESHOLD,
+    DetectionTask,
+    Layout,
+    lowest_score,
+    spans_of,
+)
+from trtregions.metrics.tasks.undecoded import undecoded_heads
 
-# The scores from which YOLO's and DETR's own examples draw a box
-_THRESHOLD, _SOFTMAX_THRESHOLD = 0.25, 0.7
+_SOFTMAX_THRESHOLD = 0.7  # the score from which DETR's own examples draw a box
 _MOST_QUERIES = 1000  # A head with more rows has anchors, and so finds each object several times.
 _FEWEST_RAW_ROWS, _MOST_COLUMNS = 8, 2048
 _NEARLY_ALL = 0.95
@@ -26,24 +32,29 @@ def find_detector(
     for table in sets:
         if layout := _layout(examples, table, is_selected=True):
             return _after_selection(examples, layout)
-    for table in _raw_tables(examples):
-        layout = _layout(examples, table, is_selected=False)
-        if not layout or not layout.scores:
-            continue
-        scores = [layout.decode(sample).scores for sample in examples.samples]
-        has_queries = bool(layout.activation) and len(scores[0]) <= _MOST_QUERIES
-        is_detr = has_queries and layout.activation == "softmax"
-        threshold = _SOFTMAX_THRESHOLD if is_detr else _THRESHOLD
-        if is_asked or np.mean(np.concatenate(scores) > threshold) < 0.5:
-            reason = f"its rows are boxes with scores; those above {threshold:g} count"
-            reason += "" if has_queries else ", after NMS"
-            return DetectionTask(layout, reason, threshold, needs_nms=not has_queries)
+    tables = list(_raw_tables(examples))
+    decoded = (_layout(examples, table, is_selected=False) for table in tables)
+    tasks = (_before_selection(examples, each) for each in decoded if each and each.scores)
+    for task in itertools.chain(tasks, undecoded_heads(examples, tables)):
+        layout, pairs = task.layout, zip(examples.inputs, examples.samples, strict=True)
+        scores = np.concatenate([layout.decode(layout.arranged(*pair)).scores for pair in pairs])
+        if is_asked or np.mean(scores > task.threshold) < 0.5:
+            return task
     return None
+
+
+def _before_selection(examples: Examples, layout: Layout) -> DetectionTask:
+    rows = len(layout.table.rows(examples.samples[0]))
+    has_queries = bool(layout.activation) and rows <= _MOST_QUERIES
+    threshold = _SOFTMAX_THRESHOLD if has_queries and layout.activation == "softmax" else THRESHOLD
+    reason = f"its rows are boxes with scores; those above {threshold:g} count"
+    reason += "" if has_queries else ", after NMS"
+    return DetectionTask(layout, reason, threshold, needs_nms=not has_queries)
 
 
 def _after_selection(examples: Examples, layout: Layout) -> DetectionTask:
     best = max(layout.decode(sample).scores.max(initial=0) for sample in examples.samples)
-    threshold = _THRESHOLD if best > _THRESHOLD else 0.0
+    threshold = THRESHOLD if best > THRESHOLD else 0.0
     reason = "a TopK or an NMS chooses its rows, which are boxes"
     reason += f"; scores above {threshold:g} count" if layout.scores else ""
     lowest = (lowest_score(layout, sample) for sample in examples.samples)
@@ -74,7 +85,7 @@ def _layout(examples: Examples, table: Table, is_selected: bool) -> Layout | Non
     tables = [table.rows(sample) for sample in examples.samples]
     if len({rows.shape[1] for rows in tables}) > 1:
         return None
-    rows, spans = np.vstack(tables), _spans(examples, table)
+    rows, spans = np.vstack(tables), spans_of(table, examples.samples[0])
     rows = rows[~np.isin(rows, (0, -1)).all(1)]  # what fills a table up to a fixed length
     if not len(rows) or not np.isfinite(rows).all():
         return None
@@ -89,12 +100,6 @@ def _layout(examples: Examples, table: Table, is_selected: bool) -> Layout | Non
     layout = Layout(table, spans, *found, scores=range(0), labels=labels)
     rest = [column for column in rest if column not in labels]
     return _with_scores(layout, rows, rest, is_selected) if rest else layout
-
-
-def _spans(examples: Examples, table: Table) -> dict[str, range]:
-    widths = (table.block(examples.samples[0], name).shape[1] for name in table.axes)
-    ends = itertools.pairwise([0, *itertools.accumulate(widths)])
-    return dict(zip(table.axes, itertools.starmap(range, ends), strict=True))
 
 
 def _boxes(
@@ -146,7 +151,7 @@ def _with_probabilities(layout: Layout, rows: Array, columns: range) -> Layout:
     if np.allclose(scores.sum(1), 1, atol=0.02):
         return replace(layout, background=_background(scores))
     # Beside an objectness, class scores are high where there is no object too.
-    first, others = (np.mean(x > _THRESHOLD) for x in (scores[:, 0], scores[:, 1:].max(1)))
+    first, others = (np.mean(x > THRESHOLD) for x in (scores[:, 0], scores[:, 1:].max(1)))
     return replace(layout, has_objectness=bool(others > max(0.1, 2 * first)))
 
 

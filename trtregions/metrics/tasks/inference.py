@@ -6,7 +6,7 @@ from typing import NamedTuple
 from trtregions.errors import InputError
 from trtregions.metrics.examples import Examples
 from trtregions.metrics.sets import Table, find_sets
-from trtregions.metrics.tasks.class_outputs import class_output, read_as
+from trtregions.metrics.tasks.class_outputs import class_output, has_head, read_as
 from trtregions.metrics.tasks.detections import DetectionTask
 from trtregions.metrics.tasks.detectors import find_detector
 from trtregions.metrics.tasks.labels import ClassOutput, LabelTask
@@ -16,7 +16,7 @@ _NEEDS = {
     "classes": "class scores or labels",
     "tokens": "class scores or labels",
     "masks": "scores or labels for many positions",
-    "detections": "rows of decoded boxes with scores",
+    "detections": "rows of boxes with scores, or a heat map beside maps",
 }
 
 
@@ -44,11 +44,14 @@ def meaning_of(examples: Examples, asked: str) -> Meaning:
         kind = next(kinds, None)
         task = LabelTask(kind, [each for each in found if each.kind == kind]) if kind else None
         return Meaning(task, found, sets)
-    likely = [each.name for each in found if each.kind == asked]
-    order = likely or dict.fromkeys([*(each.name for each in found), *names])
-    read = [each for name in order if (each := read_as(asked, examples, name))]
-    if not (chosen := read if likely else read[:1]):
+    # Any head with as many axes as a likely one may be read in the same way.
+    known = {each.name: each.kind for each in found}
+    order = sorted(names, key=lambda name: (known.get(name) != asked, name not in known))
+    if not (read := [each for name in order if (each := read_as(asked, examples, name))]):
         raise _unfit(asked, examples)
+    rank = examples.samples[0][read[0].name].ndim
+    heads = [n for n in names if has_head(examples, n) and examples.samples[0][n].ndim == rank]
+    chosen = [read[0], *(e for e in read[1:] if known.get(e.name) == asked or e.name in heads)]
     others = [each for each in found if all(each.name != own.name for own in chosen)]
     return Meaning(LabelTask(asked, chosen), [*chosen, *others], sets)
 

@@ -1,7 +1,8 @@
 """Judges the tasks that give each sample or position a label: classes, masks, tags and tokens."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -91,18 +92,39 @@ class LabelTask(NamedTuple):
         count = _overlaps if self.kind == "masks" else self._equal_labels
         return np.vstack([count(s, expected[s.name], actual[s.name]) for s in self.sources])
 
+    def finds_any(self, samples: Iterable[Batch]) -> bool:
+        """Tell whether masks hold more than their background. Other tasks always have an answer."""
+        seen = defaultdict[str, set[int]](set)
+        for sample in samples if self.kind == "masks" else ():
+            for source in self.sources:
+                array = sample[source.name]
+                if source.is_exclusive:
+                    seen[source.name].update(np.unique(source.labels(array)).tolist())
+                if (
+                    len(seen[source.name]) > 1
+                    if source.is_exclusive
+                    else (source.logits(array) > 0).any()
+                ):
+                    return True
+        return self.kind != "masks"
+
     def probe(
         self, expected: Batch, actual: Batch, groups: Sequence[int], rng: np.random.Generator
     ) -> Batch:
-        """Return a random direction along the errors that changed these classes of the masks.
+        """Return a random direction along the errors that changed the labels of these groups.
 
-        Each class has the same weight in it, however few its positions are.
+        Each group has the same weight in it, however few its positions are.
         """
         found, every = {}, self.groups
         for source in (s for s in self.sources if expected[s.name].shape == actual[s.name].shape):
             a, b = expected[source.name], actual[source.name]
             classes = [every[group][1] for group in groups if every[group][0] == source.name]
-            changes = (source.holds(a, index) != source.holds(b, index) for index in classes)
+            changes = (
+                source.holds(a, index) != source.holds(b, index)
+                if self.kind == "masks"
+                else source.labels(a) != source.labels(b)
+                for index in classes
+            )
             weights = sum(own / max(own.sum(), 1) for own in changes)
             error = np.nan_to_num(np.subtract(b, a, dtype=np.float32), posinf=0, neginf=0)
             axes = () if source.axis is None else source.axis

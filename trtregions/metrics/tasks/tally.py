@@ -1,6 +1,6 @@
 """Counts how far a model agrees with its float version on a task."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +8,10 @@ import numpy as np
 from trtregions.graph.constants import Array
 from trtregions.metrics.bounds import Observations
 
-# By default it is a miss to lose a fifth of any class, or a tenth of the objects.
-USUAL_FLOORS = {"masks": 0.8, "detections": 0.9}
+# A task counts as damaged at these figures, or below.
+USUAL_FLOORS = {"classes": 0.9, "tokens": 0.85, "masks": 0.8, "detections": 0.9}
+USUAL_KL = 0.05  # nats for each token, from which it does too
+KL = "the KL divergence"
 FIGURES = {
     "classes": "top-1 agreement",
     "tokens": "top-1 agreement",
@@ -28,6 +30,15 @@ class Counts(NamedTuple):
     found: float  # the labels, positions or boxes of the float model
     clear: float = 0  # of those positions, the ones that were no close call
     distance: float = 0  # the sum of the tokens' KL divergence, or of the matched scores' drift
+
+
+class Limit(NamedTuple):
+    """A figure of one group, and the value that it has to stay above. A divergence is negated."""
+
+    name: str
+    figure: Observations
+    least: float
+    group: int
 
 
 class Tally(NamedTuple):
@@ -76,12 +87,22 @@ class Tally(NamedTuple):
         seen = (group for group in groups if self.field("total")[:, group].any())
         return max((1 - self.agreement(group).mean for group in seen), default=0.0)
 
+    def usual_limits(self) -> Iterator[Limit]:
+        """Yield each figure that says whether the task is damaged."""
+        least = USUAL_FLOORS[self.kind]
+        for group in self.groups:
+            yield Limit(FIGURES[self.kind], self.agreement(group), least, group)
+            if self.kind == "tokens":
+                kl = _shares(-self.field("distance")[:, group], self.field("found")[:, group])
+                yield Limit(KL, kl, -USUAL_KL, group)
+        if recall := self.recall():
+            yield Limit("the share of the objects that are kept", recall, least, 0)
+
     @property
     def damaged_groups(self) -> list[int]:
-        """The groups that miss the usual floor of their kind."""
-        floor, recall = USUAL_FLOORS.get(self.kind, -1) + ROUNDING, self.recall()
-        loses_objects = bool(recall and recall.mean < floor)
-        return [g for g in self.groups if loses_objects or self.agreement(g).mean < floor]
+        """The groups that miss a usual limit of their kind."""
+        limits = self.usual_limits()
+        return sorted({each.group for each in limits if each.figure.mean < each.least + ROUNDING})
 
 
 def _shares(parts: Array, totals: Array) -> Observations:
