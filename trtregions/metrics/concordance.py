@@ -82,7 +82,7 @@ class Spread(NamedTuple):
 
     least: float  # for a sample with little signal of its own
     template: Template | None = None
-    variance: float = 0.0  # about the template
+    variance: float = 0.0  # about the template; the least spread of a sample that lies near it
 
     def concordance(self, a: Array, b: Array) -> float:
         """Return 1 for equal values, and about 0 for unrelated ones. Labels count by equality."""
@@ -98,7 +98,7 @@ class Spread(NamedTuple):
 
         loss = error / max(about(a.mean(), b.mean()) + float(a.mean() - b.mean()) ** 2, self.least)
         if self.template:
-            across = error / max(about(*[self.template.opposite(a)] * 2), self.variance / 2)
+            across = error / max(about(*[self.template.opposite(a)] * 2), self.variance)
             # A small loss counts by half, and an output that ignores its input still scores 0.
             loss = max(loss, across / max(_COMMON - across, 1))
         return 1 - loss
@@ -109,7 +109,7 @@ class Spread(NamedTuple):
         if not self.template:
             return within
         across = 2 * _mean_square(values - self.template.opposite(values))
-        return min(within, _COMMON * max(across, self.variance / 2))
+        return min(within, _COMMON * max(across, self.variance))
 
 
 def least_spread(samples: Sequence[Moments], role: Role) -> float:
